@@ -1,0 +1,1 @@
+"""The audit engine, and the CLI, REST API and dashboard around it."""

@@ -1,0 +1,17 @@
+"""Failures that a user can act on. Each carries one plain sentence."""
+
+
+class HalfcheckError(Exception):
+    """Base of every expected failure."""
+
+    exit_status = 3
+
+
+class UnusableInputError(HalfcheckError):
+    """The model, a sample or an option cannot be used."""
+
+    exit_status = 2
+
+
+class CannotRunError(HalfcheckError):
+    """The input is fine, but a named device is missing or a limit was hit."""

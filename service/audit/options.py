@@ -1,0 +1,41 @@
+"""What a caller can ask of an audit."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+Progress = Callable[[str, float], None]
+"""Called with the stage that is starting and the share of the audit that is done, from 0 to 1."""
+
+DeviceName = Literal["auto", "none", "webgpu", "cuda", "tensorrt", "migraphx"]
+PredictedDevice = Literal["webgpu", "cuda"]
+Tolerance = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class AuditSettings(BaseModel):
+    """The options that name no file, and so mean the same locally and on a server."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    dims: dict[str, PositiveInt] = Field({}, description="Sizes of dynamic dimensions in generated inputs.")
+    devices: list[DeviceName] = Field(["auto"], description="GPU providers to run on. A named one must run.")
+    predict: list[PredictedDevice] = Field(
+        [], description="Devices to target without running them: numbers simulated, placement predicted."
+    )
+    rewrites: Literal["auto", "none"] | list[str] = Field(
+        "auto", description="`auto` plans a repair. A list applies exactly those rules and nothing else."
+    )
+    tolerance: Tolerance = Field(0.01, description="Largest relative L2 error that an output may have.")
+    output_tolerances: dict[str, Tolerance] = Field({}, description="Tolerances of single outputs, by name.")
+    precision: Literal["fp16", "bf16"] = Field("fp16", description="bf16 is simulated and not repaired.")
+    seed: NonNegativeInt = Field(0, description="Seeds generated inputs and the model's random ops.")
+
+
+class AuditOptions(AuditSettings):
+    """Settings, and the files that an audit reads and writes."""
+
+    inputs: list[Path] = Field([], description="Sample files or folders. Without any, inputs are generated.")
+    fixed: Path | None = Field(None, description="Where to write the fixed model.")
+    reproducers: Path | None = Field(None, description="A folder that gets one subfolder per error finding.")

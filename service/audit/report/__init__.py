@@ -1,0 +1,66 @@
+"""The one result of an audit. The terminal, JSON, HTML, JUnit and SARIF all read it."""
+
+from datetime import datetime
+from typing import Literal
+
+from halfcheck.service.audit.report.base import Record
+from halfcheck.service.audit.report.findings import Finding, TensorStats
+from halfcheck.service.audit.report.repair import FixedModel, Rewrite
+from halfcheck.service.audit.report.runs import Run, StressResult
+
+Verdict = Literal["safe", "repaired", "unsafe"]
+
+
+class Port(Record):
+    name: str
+    dtype: str
+    shape: list[int | str | None] | None
+
+
+class ModelInfo(Record):
+    name: str
+    stored_precision: Literal["fp32", "fp16", "mixed"]
+    opset: int
+    node_count: int
+    weight_bytes: int
+    inputs: list[Port]
+    outputs: list[Port]
+
+
+class SampleInfo(Record):
+    name: str
+    generated: bool
+    held_out: bool
+    """The repair was planned without it."""
+    shapes: dict[str, list[int]]
+
+
+class Report(Record):
+    schema_version: Literal[1] = 1
+    halfcheck_version: str
+    created_at: datetime
+    duration_s: float
+    verdict: Verdict
+    """`safe`: the original holds the tolerance. `repaired`: only the fixed model does. `unsafe`: neither."""
+    summary: str
+    """The verdict in one sentence."""
+    basis: str
+    """What evidence the verdict rests on, in a sentence or two."""
+    precision: Literal["fp16", "bf16"]
+    tolerance: float
+    worst_row_factor: float
+    """An output's worst row may be this many times its tolerance."""
+    error: float
+    """The original's largest output error in half precision, over the simulation and the devices."""
+    model: ModelInfo
+    samples: list[SampleInfo]
+    findings: list[Finding]
+    """Errors first."""
+    rewrites: list[Rewrite]
+    runs: list[Run]
+    stress: list[StressResult] = []
+    fixed: FixedModel | None = None
+    tensors: list[TensorStats] = []
+    """In graph order, the original's first."""
+    notes: list[str] = []
+    """What was assumed or adjusted while reading the model and the samples."""

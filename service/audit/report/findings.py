@@ -1,0 +1,74 @@
+"""What is wrong, and the per-tensor measurements behind it."""
+
+from typing import Literal
+
+from halfcheck.service.audit.report.base import Evidence, GraphName, Record
+
+Severity = Literal["error", "warning", "info"]
+
+
+class DiagramNode(Record):
+    name: str
+    op_type: str
+    dtype: str | None = None
+    """The type of its first output."""
+    inputs: list[str] = []
+    """Names of the nodes of the same diagram that feed it."""
+    focus: bool = False
+    """The node that the finding is about, or a node that replaced it."""
+
+
+class Finding(Record):
+    kind: str
+    severity: Severity
+    """`error` is a root cause of a failed output, `warning` a risk, `info` harmless."""
+    node: str
+    """The name in the user's file."""
+    op_type: str
+    message: str
+    """What happens, with the numbers."""
+    remedy: str | None = None
+    nodes: list[str] = []
+    """Every node with this same fault, in graph order. It includes `node`."""
+    tensor: str | None = None
+    device: str | None = None
+    """Set when the fault is one device's."""
+    evidence: Evidence = "simulated"
+    peak: float | None = None
+    """The largest magnitude involved, in fp32."""
+    headroom: float | None = None
+    effect: float | None = None
+    """The output error when only these nodes run in half precision."""
+    reproducer: str | None = None
+    """The name of its subfolder among the reproducers."""
+    before: list[DiagramNode] = []
+    after: list[DiagramNode] = []
+
+
+class TensorStats(Record):
+    """One float tensor, over all samples. Ranges are those of the fp32 run."""
+
+    graph: GraphName
+    name: str
+    node: str
+    op_type: str
+    dtype: str
+    """Its type in the half-precision graph."""
+    shape: list[int]
+    minimum: float
+    maximum: float
+    peak: float
+    """The largest finite magnitude."""
+    smallest: float
+    """The smallest magnitude above zero; 0 if all values are."""
+    headroom: float | None
+    """The format's largest value over `peak`. Null for a tensor that is all zero or stays in fp32."""
+    overflowed: int
+    flushed: int
+    own_error: float | None
+    """Relative L2 error of this node alone, given sound inputs. Null for the rewritten graph."""
+    error: float
+    """Relative L2 error in the whole half-precision run: its own and what it inherited."""
+    histogram: dict[int, int] = {}
+    """Counts of non-zero values by floor(log2 |x|), from -30 to 21; the end bins take all beyond them.
+    A large tensor is sampled."""

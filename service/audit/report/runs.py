@@ -1,0 +1,65 @@
+"""One graph run at one precision on one device, and how far its outputs are from the reference."""
+
+from typing import Literal
+
+from halfcheck.service.audit.report.base import Evidence, GraphName, Record
+from halfcheck.service.audit.report.placement import NodePlacement, PlacementSummary
+
+
+class OutputMetrics(Record):
+    """One output against the fp32 reference. Each figure is the worst over the samples."""
+
+    name: str
+    dtype: str
+    passed: bool
+    tolerance: float
+    shape: list[int]
+    reference_shape: list[int]
+    relative_l2: float
+    """Infinite when the shape changed or a new non-finite value appeared. For integers, booleans and
+    strings it is the share of values that differ."""
+    worst_row: float | None = None
+    max_absolute: float | None = None
+    max_relative: float | None = None
+    cosine: float | None = None
+    snr_db: float | None = None
+    max_ulps: float | None = None
+    new_non_finite: int = 0
+    top1_agreement: float | None = None
+    mismatches: int | None = None
+    """Only for integers, booleans and strings."""
+
+
+class Run(Record):
+    graph: GraphName
+    precision: Literal["fp32", "tf32", "fp16", "bf16"]
+    device: str
+    """`cpu`, `simulated`, or a provider: `webgpu`, `cuda`, `tensorrt`, `migraphx`."""
+    evidence: Evidence
+    adapter: str | None = None
+    hardware: bool | None = None
+    """Whether a provider ran on GPU hardware. False for a software adapter."""
+    passed: bool | None = None
+    """Null when the run gave no numbers."""
+    error: float | None = None
+    """The largest `relative_l2` among the outputs."""
+    outputs: list[OutputMetrics] = []
+    placement: list[NodePlacement] = []
+    placement_summary: PlacementSummary | None = None
+    latency_ms: float | None = None
+    """Only on GPU hardware."""
+    note: str | None = None
+    """Why the run did not happen, or what its figures rest on."""
+
+
+class StressResult(Record):
+    """A simulated run on a variant of a sample. It raises warnings and never decides the verdict."""
+
+    variant: str
+    """`padded`, `longer`, `scaled` or `zero_rows`."""
+    description: str
+    graph: GraphName
+    evidence: Evidence
+    passed: bool | None = None
+    error: float | None = None
+    note: str | None = None
