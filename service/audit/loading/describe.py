@@ -1,0 +1,62 @@
+"""What a report says about the model itself."""
+
+from typing import Literal
+
+import onnx_ir as ir
+
+from halfcheck.service.audit.report import ModelInfo, Port
+
+_HALF = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
+_FULL = {ir.DataType.FLOAT, ir.DataType.DOUBLE}
+
+
+def describe(model: ir.Model, name: str, node_count: int) -> ModelInfo:
+    weights = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    return ModelInfo(
+        name=name,
+        stored_precision=_stored_precision(model),
+        opset=model.opset_imports[""],
+        node_count=node_count,
+        weight_bytes=sum(w.nbytes for w in weights if w is not None and w.dtype != ir.DataType.STRING),
+        inputs=[_port(value) for value in required_inputs(model)],
+        outputs=[_port(value) for value in model.graph.outputs],
+    )
+
+
+def required_inputs(model: ir.Model) -> list[ir.Value]:
+    """The inputs that have no default."""
+    return [value for value in model.graph.inputs if not value.is_initializer()]
+
+
+def declared_shape(value: ir.Value) -> list[int | str | None] | None:
+    if value.shape is None:
+        return None
+    return [dim if isinstance(dim, int) else dim.value for dim in value.shape]
+
+
+def dtype_name(dtype: ir.DataType) -> str:
+    return "string" if dtype == ir.DataType.STRING else str(dtype.numpy().name)
+
+
+def _stored_precision(model: ir.Model) -> Literal["fp32", "fp16", "mixed"]:
+    """By the tensors that flow: a Resize's scales are fp32 in any fp16 model."""
+    flowing = [*model.graph.inputs, *(value for node in model.graph.all_nodes() for value in node.outputs)]
+    dtypes = {value.dtype for value in flowing}
+    if dtypes & _HALF:
+        return "mixed" if dtypes & _FULL else "fp16"
+    constants = {value.dtype for graph in model.graphs() for value in graph.initializers.values()}
+    return "mixed" if constants & _HALF else "fp32"
+
+
+def _port(value: ir.Value) -> Port:
+    return Port(name=value.name or "", dtype=_type_name(value.type), shape=declared_shape(value))
+
+
+def _type_name(type_: ir.TypeProtocol | ir.DataType | None) -> str:
+    if type_ is None:
+        return "unknown"
+    if isinstance(type_, ir.DataType):
+        return dtype_name(type_)
+    if isinstance(type_, ir.SequenceType | ir.OptionalType):
+        return f"{'sequence' if isinstance(type_, ir.SequenceType) else 'optional'}({_type_name(type_.elem_type)})"
+    return dtype_name(type_.dtype)

@@ -1,0 +1,108 @@
+"""Checks that ONNX Runtime knows a model's ops and versions, and relabels versions where that is lossless."""
+
+import onnx
+
+from halfcheck.gpu import schemas
+from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.loading.protos import all_nodes, label
+
+OLDEST_OPSET = 7
+"""ONNX Runtime has no kernels for older ones."""
+
+
+def unify_default_domain(model: onnx.ModelProto) -> None:
+    """The standard's domain has two spellings. Keep the empty one."""
+    for owner, body in ((model, model.graph), *((function, function) for function in model.functions)):
+        for item in (*owner.opset_import, *all_nodes(body)):
+            if item.domain == "ai.onnx":
+                item.domain = ""
+
+
+def changed_between(node: onnx.NodeProto, one_opset: int, other_opset: int) -> bool:
+    return _version(node, one_opset) != _version(node, other_opset)
+
+
+def _version(node: onnx.NodeProto, opset: int) -> int | None:
+    try:
+        return int(onnx.defs.get_schema(node.op_type, opset, node.domain).since_version)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def check_opsets(model: onnx.ModelProto) -> list[str]:
+    """Leave `model` with one runnable opset for each domain that it uses. Returns notes."""
+    declared = {entry.domain: entry.version for entry in model.opset_import}
+    if not declared:
+        raise UnusableInputError("The model declares no opset, so its file is incomplete or damaged.")
+    examples: dict[tuple[str, str], onnx.NodeProto] = {}
+    for node in all_nodes(model.graph):
+        examples.setdefault((node.domain, node.op_type), node)
+
+    notes: list[str] = []
+    opsets = {}
+    for domain in dict.fromkeys(["", *(domain for domain, _ in examples)]):
+        nodes = [node for node in examples.values() if node.domain == domain]
+        newest = schemas.newest_opset(domain)
+        if newest is None:
+            raise _unknown_op(nodes[0])
+        # Like ONNX Runtime, read a domain that is used but not declared as its newest version.
+        opsets[domain] = _runnable_opset(domain, declared.get(domain, newest), newest, nodes, notes)
+        for node in nodes:
+            _check_op(node, opsets[domain])
+    del model.opset_import[:]
+    model.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in opsets.items())
+
+    if model.ir_version > (newest_ir := schemas.newest_ir_version()):
+        notes.append(
+            f"IR version {model.ir_version} was read as {newest_ir}, the newest that ONNX Runtime runs."
+        )
+        model.ir_version = newest_ir
+    return notes
+
+
+def _runnable_opset(
+    domain: str, opset: int, newest: int, nodes: list[onnx.NodeProto], notes: list[str]
+) -> int:
+    name = f"{domain} opset {opset}".strip()
+    if not domain and opset < OLDEST_OPSET:
+        if any(changed_between(node, opset, OLDEST_OPSET) for node in nodes):
+            raise UnusableInputError(
+                f"The model uses {name} and ONNX Runtime runs {OLDEST_OPSET} to {newest}: "
+                "upgrade it with onnx.version_converter."
+            )
+        notes.append(
+            f"The model's {name} was read as {OLDEST_OPSET}: none of its ops differ between the two."
+        )
+        return OLDEST_OPSET
+    if opset <= newest:
+        return opset
+    refusal = f"The model uses {name} and ONNX Runtime runs up to {newest}"
+    # What an op means in an opset that the onnx package has not heard of, nobody here can tell.
+    if opset > onnx.defs.C.schema_version_map().get(domain, (0, 0))[1]:
+        raise UnusableInputError(f"{refusal}: export it with an older opset.")
+    for node in nodes:
+        if changed_between(node, opset, newest):
+            raise UnusableInputError(
+                f"{refusal}, after which {node.op_type} changed: export it with an older opset."
+            )
+    notes.append(
+        f"The model's {name} was read as {newest}, the newest that ONNX Runtime runs: "
+        "none of its ops changed in between."
+    )
+    return newest
+
+
+def _check_op(node: onnx.NodeProto, opset: int) -> None:
+    first = schemas.first_opset(node.domain, node.op_type)
+    if first is None:
+        raise _unknown_op(node)
+    if first > opset:
+        raise UnusableInputError(
+            f"Node '{label(node)}' uses {node.op_type}, which needs opset {first}, "
+            f"but the model declares opset {opset}."
+        )
+
+
+def _unknown_op(node: onnx.NodeProto) -> UnusableInputError:
+    op = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+    return UnusableInputError(f"Node '{label(node)}' uses the op '{op}', which ONNX Runtime does not know.")

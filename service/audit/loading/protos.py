@@ -1,0 +1,71 @@
+"""Walks over a model's protobuf, and names that stay unique."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+Body = onnx.GraphProto | onnx.FunctionProto
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """A graph and those nested in it, outermost first. The caller may replace a graph's nodes."""
+    yield graph
+    for node in graph.node:
+        for subgraph in subgraphs(node):
+            yield from all_graphs(subgraph)
+
+
+def all_nodes(body: Body) -> Iterator[onnx.NodeProto]:
+    for node in body.node:
+        yield node
+        for subgraph in subgraphs(node):
+            yield from all_nodes(subgraph)
+
+
+def defined_values(graph: onnx.GraphProto) -> list[str]:
+    return [
+        *(value.name for value in graph.input),
+        *(tensor.name for tensor in graph.initializer),
+        *(name for node in graph.node for name in node.output if name),
+    ]
+
+
+def replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+    """Make copies of `nodes` the graph's nodes."""
+    del graph.node[:]
+    graph.node.extend(nodes)
+
+
+def label(node: onnx.NodeProto) -> str:
+    """A node's name, or else what finds it in a graph viewer: its op type and first output."""
+    return node.name or f"{node.op_type}({next(filter(None, node.output), '')})"
+
+
+class Names:
+    """Hands out each name once. A repeat gets a suffix that no `reserved` name has."""
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self._reserved = set(reserved)
+        self._uses: dict[str, int] = {}
+
+    def claim(self, name: str) -> str:
+        """`name` itself the first time."""
+        if name not in self._uses:
+            self._uses[name] = 1
+            self._reserved.add(name)
+            return name
+        return self.fresh(name)
+
+    def fresh(self, name: str) -> str:
+        """A name like `name` that is neither reserved nor handed out."""
+        candidate = name
+        while candidate in self._reserved:
+            self._uses[name] = self._uses.get(name, 1) + 1
+            candidate = f"{name}_{self._uses[name]}"
+        self._reserved.add(candidate)
+        self._uses.setdefault(candidate, 1)
+        return candidate

@@ -1,0 +1,165 @@
+"""Gives every tensor of a model its data, from the model's own file or from files beside it."""
+
+import math
+import mmap
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.loading.locate import is_lfs_pointer, may_read
+from halfcheck.service.audit.loading.protos import all_graphs
+from halfcheck.service.audit.loading.wire import OWN_FILE, SMALL_BYTES
+
+_INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+
+
+class Weights:
+    """The only reader of external data: no tensor leaves here with a path in it."""
+
+    def __init__(self, model_file: Path) -> None:
+        self._model_file = model_file
+        self._maps: dict[Path, mmap.mmap] = {}
+        self._files: dict[str, Path] = {OWN_FILE: model_file}
+
+    def embed_sparse(self, model: onnx.ModelProto) -> None:
+        for graph in all_graphs(model.graph):
+            in_nodes = (
+                a.sparse_tensor for n in graph.node for a in n.attribute if a.HasField("sparse_tensor")
+            )
+            for sparse in (*graph.sparse_initializer, *in_nodes):
+                self._embed(sparse.values)
+                self._embed(sparse.indices)
+
+    def take(self, model: onnx.ModelProto) -> dict[str, ir.TensorProtocol]:
+        """Every initializer's tensor by name. The protobuf keeps only data that shape inference may read."""
+        tensors = {}
+        for graph in all_graphs(model.graph):
+            for proto in _attribute_tensors(graph):
+                self._embed(proto)
+            for proto in graph.initializer:
+                may_be_shape = proto.data_type in _INDEX_TYPES and len(proto.dims) <= 1
+                if may_be_shape or _nbytes(proto) <= SMALL_BYTES:
+                    self._embed(proto)
+                    tensors[proto.name] = self._tensor(proto)
+                else:
+                    tensors[proto.name] = self._tensor(proto)
+                    proto.CopyFrom(_placeholder(proto))
+        return tensors
+
+    def _embed(self, proto: onnx.TensorProto) -> None:
+        if _is_external(proto):
+            proto.raw_data = self._read(proto).tobytes()
+            proto.ClearField("external_data")
+            proto.ClearField("data_location")
+
+    def _tensor(self, proto: onnx.TensorProto) -> ir.TensorProtocol:
+        dtype, shape = ir.DataType(proto.data_type), tuple(proto.dims)
+        try:
+            if dtype == ir.DataType.STRING:
+                return ir.StringTensor(list(proto.string_data), shape=ir.Shape(shape), name=proto.name)
+            if not _is_external(proto):
+                return ir.Tensor(onnx.numpy_helper.to_array(proto), dtype, name=proto.name)
+            data = self._read(proto)
+            if dtype.bitwidth < 8:
+                return ir.PackedTensor(data, dtype, shape=shape, name=proto.name)
+            return ir.Tensor(data.view(dtype.numpy()).reshape(shape), dtype, name=proto.name)
+        except ValueError:
+            raise _damaged(proto) from None
+
+    def _read(self, proto: onnx.TensorProto) -> NDArray[np.uint8]:
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        location, size = entries.get("location", ""), _nbytes(proto)
+        try:
+            offset = int(entries.get("offset") or 0)
+            if offset < 0 or int(entries.get("length") or size) != size:
+                raise ValueError
+        except ValueError:
+            raise _damaged(proto) from None
+        file = self._find(location)
+        if offset + size > (available := file.stat().st_size):
+            raise UnusableInputError(
+                f"The external data file '{location}' is truncated: it has {available:,} bytes, "
+                f"and the weight '{proto.name}' ends at {offset + size:,}."
+            )
+        # Kernels need aligned elements, which offsets inside a protobuf seldom give.
+        data: NDArray[Any]
+        if location == OWN_FILE or not size or offset % math.ceil(ir.DataType(proto.data_type).itemsize):
+            data = np.fromfile(file, np.uint8, size, offset=offset)
+            data.flags.writeable = False
+            return data
+        if file not in self._maps:
+            with file.open("rb") as stream:
+                self._maps[file] = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(self._maps[file], np.uint8, size, offset)
+
+    def _find(self, location: str) -> Path:
+        if location in self._files:
+            return self._files[location]
+        # Windows' rules split on both kinds of slash, and know drives.
+        relative = PureWindowsPath(location)
+        file = self._model_file.parent.joinpath(*relative.parts)
+        if (
+            relative.anchor
+            or ".." in relative.parts
+            or "\0" in location
+            or not may_read(self._model_file, file)
+        ):
+            raise UnusableInputError(
+                f"The model's external data '{location}' lies outside the model's folder, so it is not read."
+            )
+        if not file.is_file():
+            raise UnusableInputError(
+                f"The model needs the external data file '{location}', which is missing: "
+                f"keep it beside '{self._model_file.name}', or upload both."
+            )
+        if is_lfs_pointer(file):
+            raise UnusableInputError(
+                f"The external data file '{location}' is a Git LFS pointer: fetch it with `git lfs pull`."
+            )
+        self._files[location] = file
+        return file
+
+
+def _is_external(proto: onnx.TensorProto) -> bool:
+    if proto.data_location == onnx.TensorProto.EXTERNAL:
+        return True
+    return any(entry.key == "location" and entry.value == OWN_FILE for entry in proto.external_data)
+
+
+def _nbytes(proto: onnx.TensorProto) -> int:
+    if proto.data_type == onnx.TensorProto.STRING:
+        return 0
+    try:
+        if min(proto.dims, default=0) < 0:
+            raise ValueError
+        return (math.prod(proto.dims) * ir.DataType(proto.data_type).bitwidth + 7) // 8
+    except (TypeError, ValueError):
+        raise _damaged(proto) from None
+
+
+def _placeholder(proto: onnx.TensorProto) -> onnx.TensorProto:
+    placeholder = onnx.TensorProto(
+        name=proto.name, dims=proto.dims, data_type=proto.data_type, data_location=onnx.TensorProto.EXTERNAL
+    )
+    placeholder.external_data.add(key="location", value="unread")
+    return placeholder
+
+
+def _attribute_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                yield attribute.t
+            yield from attribute.tensors
+
+
+def _damaged(proto: onnx.TensorProto) -> UnusableInputError:
+    return UnusableInputError(
+        f"The model is damaged: the data of '{proto.name}' does not fit its type and shape {list(proto.dims)}."
+    )
