@@ -1,5 +1,6 @@
 """ONNX Runtime sessions on the CPU provider."""
 
+import re
 from os import PathLike
 
 import onnxruntime as ort
@@ -10,14 +11,35 @@ CPU_PROVIDER = "CPUExecutionProvider"
 _FATAL_ONLY = 4
 ort.set_default_logger_severity(_FATAL_ONLY)
 
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|Non-zero status code returned while running .*? Status Message: "
+    r"|Load model from .*? failed: ?"
+    r"|Exception during initialization: "
+    r"|\S*\.(?:cc|h|cpp):\d+ (?:.*?\)(?: const)?(?: \[with .*?\])? )?(?:.*? was false\. )?"
+)
+
 
 class RunError(Exception):
     """ONNX Runtime refused or failed a graph. The message is one sentence."""
 
 
-def cpu_session(model: bytes | str | PathLike[str], *, optimize: bool) -> ort.InferenceSession:
+def plain_message(error: Exception) -> str:
+    """ONNX Runtime's message on one line, without its status codes and C++ locations."""
+    return _NOISE.sub("", " ".join(str(error).split())).rstrip(". ")
+
+
+def cpu_session(
+    model: bytes | str | PathLike[str], *, optimize: bool, threads: int = 0
+) -> ort.InferenceSession:
+    """`threads` of 0 means one per core."""
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    # Many sessions live side by side, so none may hold on to memory or to a core.
+    options.enable_cpu_mem_arena = False
+    options.enable_mem_pattern = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return ort.InferenceSession(model, options, providers=[CPU_PROVIDER])

@@ -1,0 +1,111 @@
+"""Half-precision formats, and rounding float32 arrays to them."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from halfcheck.gpu.runtime import cpu_session
+
+Array = NDArray[Any]
+
+# ONNX Runtime converts with vector instructions; numpy is slower per value but quicker to call.
+_VECTOR_CAST_FROM = 1024
+_FLOAT32_FRACTION_BITS = 23
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    largest: float
+    smallest_normal: float
+    fraction_bits: int
+
+    @property
+    def roundoff(self) -> float:
+        """The largest relative error of rounding a value in the normal range."""
+        return 2.0 ** -(self.fraction_bits + 1)
+
+    @property
+    def overflows_from(self) -> float:
+        return self.largest / (1 - self.roundoff) * (1 - self.roundoff / 2)
+
+    @property
+    def vanishes_up_to(self) -> float:
+        return self.smallest_normal * self.roundoff
+
+    def round(self, values: Array) -> Array:
+        """The float32 array that results from storing `values` in this format."""
+        if self.name == "fp16" and values.size >= _VECTOR_CAST_FROM:
+            return _cast(values, (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT))
+        with np.errstate(all="ignore"):
+            return values.astype(np.float16 if self.name == "fp16" else ml_dtypes.bfloat16).astype(np.float32)
+
+    def round_digits(self, values: Array) -> Array:
+        """Round as if the exponent had no limits, which tells lost digits apart from lost range."""
+        dropped = _FLOAT32_FRACTION_BITS - self.fraction_bits
+        half_step = np.uint32(1 << (dropped - 1))
+        kept = np.uint32((0xFFFFFFFF << dropped) & 0xFFFFFFFF)
+        # Without the clip, float32's lowest value (the usual attention mask) would round to -inf.
+        limit = np.array(0x7F7FFFFF & int(kept), np.uint32).view(np.float32)
+        bits = np.array(np.clip(values, -limit, limit)).view(np.uint32)
+        bits += half_step
+        bits &= kept
+        rounded = bits.view(np.float32)
+        np.copyto(rounded, values, where=~np.isfinite(values))
+        return rounded
+
+
+FP16 = Format("fp16", largest=65504.0, smallest_normal=2.0**-14, fraction_bits=10)
+BF16 = Format("bf16", largest=(2 - 2.0**-7) * 2.0**127, smallest_normal=2.0**-126, fraction_bits=7)
+FORMATS = {"fp16": FP16, "bf16": BF16}
+
+HALF_TYPES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
+# Types that numpy or the CPU kernels lack. Their values travel as float32, which holds them exactly.
+CARRIED_TYPES = HALF_TYPES | {
+    dtype
+    for dtype in ir.DataType
+    if dtype.name.startswith(("FLOAT8", "FLOAT6", "FLOAT4"))
+    or dtype.name in {"INT4", "UINT4", "INT2", "UINT2"}
+}
+_CARRIED_DTYPES = frozenset(dtype.numpy() for dtype in CARRIED_TYPES)
+
+
+def carried(value: Any) -> Any:
+    """A tensor or sequence as the simulator holds it."""
+    if isinstance(value, list):
+        return [carried(element) for element in value]
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    array = np.asarray(value)
+    if array.dtype == np.float16 and array.size >= _VECTOR_CAST_FROM:
+        return _cast(array, (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT))
+    if array.dtype.kind == "S":
+        return np.char.decode(array).astype(object)
+    return array.astype(np.float32) if array.dtype in _CARRIED_DTYPES else array
+
+
+def to_float16(values: Array) -> Array:
+    """`values.astype(float16)` for a float32 array, several times faster on a large one."""
+    return _cast(values, (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16))
+
+
+def _cast(values: Array, types: tuple[int, ...]) -> Array:
+    result: Array = _cast_session(types).run(None, {"v0": values})[0]
+    return result
+
+
+@cache
+def _cast_session(types: tuple[int, ...]) -> Any:
+    helper = onnx.helper
+    nodes = [helper.make_node("Cast", [f"v{i}"], [f"v{i + 1}"], to=to) for i, to in enumerate(types[1:])]
+    first = helper.make_tensor_value_info("v0", types[0], None)
+    last = helper.make_tensor_value_info(f"v{len(nodes)}", types[-1], None)
+    graph = helper.make_graph(nodes, "cast", [first], [last])
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
+    return cpu_session(model.SerializeToString(), optimize=False, threads=1)

@@ -1,0 +1,169 @@
+"""Runs one node in fp32 on ONNX Runtime's CPU kernel for it.
+
+Nodes with the same op, attributes and input types share one session, and weights arrive as inputs. So a
+model of any size needs a few dozen small sessions, and its weights are never copied into one.
+"""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import helper
+
+from halfcheck.gpu import stand_ins
+from halfcheck.gpu.flops import MATMUL_OPS
+from halfcheck.gpu.formats import CARRIED_TYPES, HALF_TYPES, carried
+from halfcheck.gpu.runtime import RunError, cpu_session, plain_message
+
+# A tensor made by converting another keeps its source under this key of its `meta`.
+EXACT_KEY = "exact"
+
+_TYPE_ATTRIBUTES = frozenset(
+    {"to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type"}
+)
+_THREADED_OPS = MATMUL_OPS | {"Attention", "MultiHeadAttention", "GroupQueryAttention", "MatMulNBits"}
+_IR_VERSION = 10
+
+Runner = Callable[[dict[str, Any]], list[Any]]
+
+
+def exact_source(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    source: ir.TensorProtocol = tensor.meta.get(EXACT_KEY, tensor)
+    return source
+
+
+class Kernel:
+    """One node as a function of its inputs, with half-precision types widened to float32."""
+
+    def __init__(self, node: ir.Node, opsets: Mapping[str, int], seed: int) -> None:
+        self.node = node
+        self.refused_by_runtime = False
+        """The CPU provider has no kernel for this node, so a stand-in computes it."""
+        self._opsets = tuple(opsets.items())
+        self._seed = (seed, zlib.crc32((node.name or "").encode()))
+        self._present = [(i, f"i{i}") for i, value in enumerate(node.inputs) if value is not None]
+        self._wanted = [i for i, value in enumerate(node.outputs) if value.name]
+        self._runner: Runner | None = None
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        try:
+            return self._run(inputs)
+        except MemoryError:
+            raise
+        except Exception as error:  # ONNX Runtime's exceptions share no base class.
+            message = f"Node '{self.node.name}' ({self.node.op_type}) cannot run: {plain_message(error)}."
+            raise RunError(message) from error
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+        node = self.node
+        if stand_ins.is_random(node, inputs):
+            return stand_ins.draw(node, inputs, np.random.default_rng(self._seed))
+        if stand_ins.is_refused_lrn(node, inputs):
+            self.refused_by_runtime = True
+            return [stand_ins.lrn(node, inputs[0])]
+        if self._runner is None:
+            types = tuple(self._input_type(i, inputs[i]) for i, _ in self._present)
+            self._runner, self.refused_by_runtime = _runner(self._signature(), types, self._opsets)
+        results = self._runner({name: inputs[i] for i, name in self._present})
+        if len(results) == len(node.outputs):
+            return results
+        by_position = dict(zip(self._wanted, results, strict=True))
+        return [by_position.get(i) for i in range(len(node.outputs))]
+
+    def _input_type(self, position: int, given: Any) -> int | bytes:
+        value = self.node.inputs[position]
+        assert value is not None
+        if value.type is None or isinstance(value.type, ir.TensorType):
+            return helper.np_dtype_to_tensor_dtype(given.dtype)
+        proto = onnx.TypeProto()
+        ir.serde.serialize_type_into(proto, _widened(value.type))
+        return proto.SerializeToString()
+
+    def _signature(self) -> "_Signature":
+        node = self.node
+        # BitCast reads the stored bits, so it alone needs real half-precision values.
+        stored = CARRIED_TYPES if node.op_type == "BitCast" else CARRIED_TYPES - HALF_TYPES
+
+        def slots(values: Sequence[ir.Value | None]) -> tuple[int | None, ...]:
+            return tuple(
+                None if v is None or not v.name else int(v.dtype or 0) if v.dtype in stored else 0
+                for v in values
+            )
+
+        attributes = tuple(
+            ir.serde.serialize_attribute(a if node.op_type == "BitCast" else _widened_attribute(a))
+            for a in node.attributes.values()
+        )
+        serialized = tuple(attribute.SerializeToString() for attribute in attributes)
+        return node.domain, node.op_type, serialized, slots(node.inputs), slots(node.outputs)
+
+
+# Domain, op, attributes, and per input and output: None if absent, or the type to cast it to, or 0.
+_Signature = tuple[str, str, tuple[bytes, ...], tuple[int | None, ...], tuple[int | None, ...]]
+
+
+def _widened(kind: ir.TypeProtocol) -> ir.TypeProtocol:
+    if isinstance(kind, ir.SequenceType | ir.OptionalType):
+        return type(kind)(_widened(kind.elem_type))
+    return ir.TensorType(ir.DataType.FLOAT) if kind.dtype in HALF_TYPES else kind
+
+
+def _widened_attribute(attribute: ir.Attr) -> ir.Attr:
+    if attribute.type == ir.AttributeType.TENSOR and attribute.as_tensor().dtype in HALF_TYPES:
+        return ir.AttrTensor(attribute.name, ir.tensor(carried(exact_source(attribute.as_tensor()).numpy())))
+    if attribute.name in _TYPE_ATTRIBUTES and attribute.value in HALF_TYPES:
+        return ir.AttrInt64(attribute.name, int(ir.DataType.FLOAT))
+    return attribute
+
+
+@lru_cache(maxsize=4096)
+def _runner(
+    signature: _Signature, types: tuple[int | bytes, ...], opsets: tuple[tuple[str, int], ...]
+) -> tuple[Runner, bool]:
+    model = _one_node_model(signature, types, opsets)
+    try:
+        threads = 0 if signature[1] in _THREADED_OPS else 1
+        session = cpu_session(model.SerializeToString(), optimize=False, threads=threads)
+    except Exception as error:
+        if "NOT_IMPLEMENTED" not in str(error):
+            raise
+        return stand_ins.specification_runner(model, refusal=error), True
+    names = [output.name for output in model.graph.output]
+    return (lambda feeds: session.run(names, feeds)), False
+
+
+def _one_node_model(
+    signature: _Signature, types: tuple[int | bytes, ...], opsets: tuple[tuple[str, int], ...]
+) -> onnx.ModelProto:
+    domain, op_type, attributes, input_slots, output_slots = signature
+
+    def names(prefix: str, slots: tuple[int | None, ...]) -> list[str]:
+        return ["" if s is None else f"{prefix}{i}" + ("_stored" if s else "") for i, s in enumerate(slots)]
+
+    node = helper.make_node(op_type, names("i", input_slots), names("o", output_slots), domain=domain)
+    node.attribute.extend(onnx.AttributeProto.FromString(attribute) for attribute in attributes)
+    before = [
+        helper.make_node("Cast", [f"i{i}"], [f"i{i}_stored"], to=s) for i, s in enumerate(input_slots) if s
+    ]
+    after = [
+        helper.make_node("Cast", [f"o{i}_stored"], [f"o{i}"], to=onnx.TensorProto.FLOAT)
+        for i, slot in enumerate(output_slots)
+        if slot
+    ]
+    present = [i for i, slot in enumerate(input_slots) if slot is not None]
+    inputs = [
+        helper.make_tensor_value_info(f"i{i}", kind, None)
+        if isinstance(kind, int)
+        else helper.make_value_info(f"i{i}", onnx.TypeProto.FromString(kind))
+        for i, kind in zip(present, types, strict=True)
+    ]
+    outputs = [onnx.ValueInfoProto(name=f"o{i}") for i, slot in enumerate(output_slots) if slot is not None]
+    return helper.make_model(
+        helper.make_graph([*before, node, *after], "node", inputs, outputs),
+        ir_version=_IR_VERSION,
+        opset_imports=[helper.make_opsetid(name, version) for name, version in opsets],
+    )

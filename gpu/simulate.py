@@ -1,0 +1,159 @@
+"""The simulated half-precision device: fp32 kernels, with every half-precision tensor rounded as it is stored."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from halfcheck.gpu.formats import BF16, FP16, Array, Format, carried
+from halfcheck.gpu.interpreter import Lanes, Program
+from halfcheck.gpu.kernels import Kernel, exact_source
+from halfcheck.gpu.runtime import RunError
+
+Feeds = Mapping[str, Any]
+Outputs = dict[str, Any]
+Observer = Callable[[ir.Node, Sequence[Any], Sequence[Any]], None]
+"""Called after each node, with its inputs and outputs."""
+DeviceKernel = Callable[[ir.Node, Sequence[Any]], list[Array] | None]
+
+# Rounded weights are kept between runs only while that costs little memory.
+_CACHE_WEIGHTS_UP_TO_BYTES = 400 * 2**20
+_ROUND_AFTER_LOOKUP_FROM = 2**16
+
+
+@dataclass(frozen=True)
+class Profile:
+    """How a device departs from computing each node in fp32 and rounding its result."""
+
+    name: str = "simulated"
+    kernels: Mapping[str, DeviceKernel] = field(default_factory=dict)
+    """By op type, for nodes with an fp16 output. Gets and returns float32 arrays, or None to decline."""
+    fused_nodes: Callable[[ir.Model], Collection[str]] = lambda model: ()
+    """Names the nodes whose outputs never leave a fused kernel, and so are not rounded."""
+
+
+IDEAL = Profile()
+
+
+class Simulator:
+    """Runs one typed graph, with its half-precision tensors rounded or left in fp32.
+
+    With `half=BF16`, the graph's fp16 tensors are taken to be bf16.
+    """
+
+    def __init__(self, model: ir.Model, half: Format = FP16, seed: int = 0) -> None:
+        self.model = model
+        self.half = half
+        self.program = Program(model, seed)
+        self._formats = {ir.DataType.FLOAT16: half, ir.DataType.BFLOAT16: BF16}
+        weights = (v.const_value for g in model.graphs() for v in g.initializers.values())
+        self._cache_weights = sum(w.nbytes for w in weights if w is not None) <= _CACHE_WEIGHTS_UP_TO_BYTES
+
+    def reference(self, feeds: Feeds, observer: Observer | None = None) -> Outputs:
+        """Run with nothing rounded."""
+        return self._run(_Machine(self, (), IDEAL, observer), feeds)
+
+    def run(self, feeds: Feeds, profile: Profile = IDEAL, observer: Observer | None = None) -> Outputs:
+        return self._run(_Machine(self, None, profile, observer), feeds)
+
+    def attempt(self, feeds: Feeds, only: Collection[str] | None = None) -> Outputs | RunError:
+        """A run whose failure is a result: rounding can push an index out of range or break a shape.
+
+        With `only`, just the named nodes are in half precision, which shows the effect of their fault alone.
+        """
+        try:
+            return self._run(_Machine(self, only, IDEAL, None), feeds)
+        except RunError as error:
+            return error
+
+    def refused_nodes(self) -> list[ir.Node]:
+        """The nodes, among those run so far, that ONNX Runtime's CPU provider cannot run."""
+        return [kernel.node for kernel in self.program.kernels if kernel.refused_by_runtime]
+
+    def _run(self, machine: "_Machine", feeds: Feeds) -> Outputs:
+        return {name: lanes[0] for name, lanes in self.program.run(machine, feeds).items()}
+
+    def format_of(self, value: ir.Value | None) -> Format | None:
+        """The half-precision format that a tensor is stored in, if any."""
+        if value is None or not isinstance(value.type, ir.TensorType):
+            return None
+        return self._formats.get(value.type.dtype)
+
+    def exact_constant(self, constant: ir.Value) -> Any:
+        assert constant.const_value is not None, f"{constant.name} has no value"
+        return carried(exact_source(constant.const_value).numpy())
+
+    def stored_constant(self, constant: ir.Value, reader: ir.Node | None) -> Any:
+        stored_as = self.format_of(constant)
+        assert constant.const_value is not None, f"{constant.name} has no value"
+        source = exact_source(constant.const_value)
+        if stored_as is None or (stored_as is FP16 and source.dtype == ir.DataType.FLOAT16):
+            return self.exact_constant(constant)
+        if reader is not None and reader.op_type == "Gather" and source.size >= _ROUND_AFTER_LOOKUP_FROM:
+            # Rounding the few rows that are looked up gives the same result as rounding the table.
+            return self.exact_constant(constant)
+        rounded = source.meta.get(stored_as.name)
+        if rounded is None:
+            rounded = stored_as.round(self.exact_constant(constant))
+            if self._cache_weights:
+                source.meta[stored_as.name] = rounded
+        return rounded
+
+    def store(self, node: ir.Node, results: Sequence[Any]) -> list[Any]:
+        """A node's results, rounded to their types."""
+        return [
+            stored_as.round(result) if (stored_as := self.format_of(value)) and result is not None else result
+            for value, result in zip(node.outputs, results, strict=True)
+        ]
+
+    def shorten(self, value: ir.Value | None, given: Any) -> Any:
+        """A sound fp32 activation as a half-precision node receives it: fewer digits, but in range."""
+        stored_as = self.format_of(value)
+        if stored_as is None or value is None or value.is_initializer() or not isinstance(given, np.ndarray):
+            return given
+        return stored_as.round_digits(given)
+
+
+class _Machine:
+    def __init__(
+        self, simulator: Simulator, only: Collection[str] | None, profile: Profile, observer: Observer | None
+    ) -> None:
+        self._simulator = simulator
+        self._only = only
+        self._device_kernels = profile.kernels
+        self._fused = frozenset(profile.fused_nodes(simulator.model))
+        self._observer = observer
+
+    def load(self, constant: ir.Value, reader: ir.Node | None) -> Lanes:
+        if self._only is None or (reader is not None and reader.name in self._only):
+            return (self._simulator.stored_constant(constant, reader),)
+        return (self._simulator.exact_constant(constant),)
+
+    def execute(self, kernel: Kernel, inputs: Sequence[Lanes | None]) -> Sequence[Lanes]:
+        node, simulator = kernel.node, self._simulator
+        arrays = [lanes and lanes[0] for lanes in inputs]
+        if self._only is None:
+            device_kernel = self._device_kernels.get(node.op_type)
+            on_device = device_kernel and simulator.format_of(node.outputs[0]) and device_kernel(node, arrays)
+            results = on_device or kernel(arrays)
+            if node.name not in self._fused:
+                results = simulator.store(node, results)
+        elif node.name in self._only:
+            results = simulator.store(node, kernel(list(map(simulator.shorten, node.inputs, arrays))))
+        else:
+            results = kernel(arrays)
+        if self._observer:
+            self._observer(node, arrays, results)
+        return [(result,) for result in results]
+
+
+def simulate(model: ir.Model, feeds: Feeds, profile: Profile = IDEAL) -> Outputs:
+    """The outputs of a typed graph in true half precision. Half-precision outputs come as float32."""
+    return Simulator(model).run(feeds, profile)
+
+
+def run_reference(model: ir.Model, feeds: Feeds) -> Outputs:
+    """The outputs of the same graph widened to fp32."""
+    return Simulator(model).reference(feeds)
