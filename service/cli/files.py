@@ -1,0 +1,87 @@
+"""Reads the files that options name, and checks the ones to be written before any work starts."""
+
+import os
+import tempfile
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.report import Report
+
+STANDARD_OUTPUT = Path("-")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UnusableInputError(f"{path} is not UTF-8 text.") from None
+    except OSError as error:
+        raise UnusableInputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_report(path: Path) -> Report:
+    try:
+        return Report.model_validate_json(read_text(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+        raise UnusableInputError(f"{path} is not a report that --json wrote ({problem}).") from None
+
+
+def find_policy() -> Path | None:
+    """The nearest policy, from the working folder up to the root of its repository."""
+    here = Path.cwd()
+    for folder in [here, *here.parents]:
+        own, project = folder / "halfcheck.toml", folder / "pyproject.toml"
+        if own.is_file():
+            return own
+        if project.is_file() and _has_policy(project):
+            return project
+        if (folder / ".git").exists():
+            break
+    return None
+
+
+def _has_policy(project: Path) -> bool:
+    text = read_text(project)
+    try:
+        return "halfcheck" in tomllib.loads(text).get("tool", {})
+    except tomllib.TOMLDecodeError:
+        # A broken policy must be reported, not skipped; a broken file without one is not our concern.
+        return "tool.halfcheck" in text
+
+
+def check_outputs(outputs: Mapping[str, Path], inputs: Iterable[Path]) -> None:
+    """Refuse outputs, keyed by their option, that cannot be written or would destroy something."""
+    taken = {_identity(path): f"the input {path}" for path in inputs}
+    for option, path in outputs.items():
+        if owner := taken.get(_identity(path)):
+            raise UnusableInputError(f"{option} {path} would overwrite {owner}.")
+        taken[_identity(path)] = f"the output of {option}"
+    for option, path in outputs.items():
+        if path != STANDARD_OUTPUT:
+            _check_writable(option, path)
+
+
+def _identity(path: Path) -> object:
+    """Equal for all names of one file, links included."""
+    try:
+        status = path.stat()
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
+
+
+def _check_writable(option: str, path: Path) -> None:
+    try:
+        if path.is_file():
+            path.open("ab").close()
+        elif path.is_dir() or not path.exists():
+            folder = next(each for each in [path, *path.absolute().parents] if each.exists())
+            tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UnusableInputError(f"{option} {path} cannot be written: {error.strerror}.") from None

@@ -1,0 +1,87 @@
+"""The half that `audit` and `gate` share: from a report to files, a summary and an exit status."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from halfcheck.service.audit.report import Report
+from halfcheck.service.cli.files import STANDARD_OUTPUT, check_outputs, find_policy, read_report, read_text
+from halfcheck.service.formats import junit, markdown, sarif
+from halfcheck.service.formats.terminal import print_report
+from halfcheck.service.gate import GateResult, Policy, evaluate
+
+
+class Gating:
+    def __init__(
+        self,
+        *,
+        tolerance: float | None,
+        gate: str | None,
+        policy: Path | None,
+        baseline: Path | None,
+        fail_on_fallback: bool,
+        verbose: bool,
+        **formats: Path | None,
+    ) -> None:
+        self._policy_path = policy or find_policy()
+        stated = Policy()
+        if self._policy_path:
+            stated = Policy.from_toml(read_text(self._policy_path), f"The policy {self._policy_path}")
+        overrides: dict[str, Any] = {"tolerance": tolerance or stated.tolerance, "gate": gate or stated.gate}
+        if fail_on_fallback:
+            overrides["allowed_fallbacks"] = stated.allowed_fallbacks or []
+        self.policy = stated.model_copy(update=overrides)
+        self.baseline = read_report(baseline) if baseline else None
+        self._inputs = [path for path in (self._policy_path, baseline) if path]
+        self._formats = {name: path for name, path in formats.items() if path}
+        self._verbose = verbose
+
+    def check_files(self, inputs: Iterable[Path], outputs: Mapping[str, Path]) -> None:
+        """Check the report's files together with the command's other `inputs` and `outputs`."""
+        formats = {f"--{name}": path for name, path in self._formats.items()}
+        check_outputs({**outputs, **formats}, [*inputs, *self._inputs])
+
+    def conclude(self, report: Report, model_path: Path | None = None, fixed_path: Path | None = None) -> int:
+        result = evaluate(report, self.policy, self.baseline)
+        # A reader that stops early, as `head` does, must not change the exit status.
+        with suppress(BrokenPipeError):
+            print_report(
+                report,
+                result,
+                verbose=self._verbose,
+                fixed_path=fixed_path,
+                err=STANDARD_OUTPUT in self._formats.values(),
+            )
+        for name, path in self._formats.items():
+            content = _render(name, report, result, model_path).encode()
+            if path == STANDARD_OUTPUT:
+                with suppress(BrokenPipeError):
+                    click.echo(content, nl=False)
+            else:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
+        return 0 if result.passed else 1
+
+
+def _render(name: str, report: Report, result: GateResult, model_path: Path | None) -> str:
+    match name:
+        case "json":
+            return report.model_dump_json(indent=1) + "\n"
+        case "junit":
+            return junit.render(report, result)
+        case "sarif":
+            return sarif.render(report, result, model_path and _from_here(model_path))
+        case "markdown":
+            return markdown.render(report, result)
+    from halfcheck.service.dashboard import render_html
+
+    return render_html(report)
+
+
+def _from_here(path: Path) -> str:
+    absolute = Path(os.path.normpath(path.absolute()))
+    return absolute.relative_to(Path.cwd()).as_posix() if absolute.is_relative_to(Path.cwd()) else path.name

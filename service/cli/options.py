@@ -1,0 +1,79 @@
+"""Options that several commands share."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+OUTPUT_FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
+OUTPUT_FOLDER = click.Path(file_okay=False, path_type=Path)
+FORMATS = {
+    "json": "the whole report as JSON",
+    "html": "a self-contained page",
+    "junit": "the gate's checks as JUnit XML",
+    "sarif": "the findings as SARIF 2.1.0",
+    "markdown": "a summary for a pull request",
+}
+_LONGEST_WAIT_S = 2_000_000  # poll() counts milliseconds in 32 bits
+
+
+def _positive(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise click.BadParameter(f"{value:g} is not a finite number above 0.")
+    return value
+
+
+timeout_option = click.option(
+    "--timeout",
+    type=click.IntRange(1, _LONGEST_WAIT_S),
+    default=3600,
+    show_default=True,
+    metavar="SECONDS",
+    help="Give up after this long.",
+)
+
+_GATE_OPTIONS = [
+    click.option(
+        "--tolerance",
+        type=float,
+        callback=_positive,
+        help="Largest relative L2 error of an output.  [default: 0.01]",
+    ),
+    click.option(
+        "--gate",
+        type=click.Choice(["original", "fixed"]),
+        help="The model that decides the exit status.  [default: original]",
+    ),
+    click.option(
+        "--policy",
+        type=INPUT_FILE,
+        help="A TOML gate policy.  [default: the nearest halfcheck.toml or [tool.halfcheck]]",
+    ),
+    click.option("--baseline", type=INPUT_FILE, help="An earlier JSON report. Only regressions fail."),
+    click.option(
+        "--fail-on-fallback",
+        is_flag=True,
+        help="Fail when a GPU run leaves a node on the CPU unintentionally.",
+    ),
+    *(
+        click.option(f"--{name}", type=OUTPUT_FILE, help=f"Write {what}; - is standard output.")
+        for name, what in FORMATS.items()
+    ),
+    click.option("-v", "--verbose", is_flag=True, help="Print everything, not one screen."),
+]
+
+
+def gate_options(command: Command) -> Command:
+    """The options that `Gating` takes."""
+    for option in reversed(_GATE_OPTIONS):
+        command = option(command)
+    return command
+
+
+def split_names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]

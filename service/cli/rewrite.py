@@ -1,0 +1,59 @@
+"""`halfcheck rewrite`."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from halfcheck.service.cli.options import INPUT_FILE, OUTPUT_FILE, split_names, timeout_option
+
+if TYPE_CHECKING:
+    from halfcheck.service.audit.options import Progress
+    from halfcheck.service.audit.report.repair import Rewrite
+
+
+def _list_rules(context: click.Context, option: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        from halfcheck.rewrites.registry import RULES
+
+        width = max(map(len, RULES))
+        for name, rule in RULES.items():
+            click.echo(f"{name:<{width}}  {rule.summary}")
+        context.exit()
+
+
+def _rewrite(model: Path, rules: list[str], output: Path, *, progress: "Progress") -> "list[Rewrite]":
+    from halfcheck.service.audit.rewrite import rewrite_file
+
+    progress("Rewriting", 0)
+    return rewrite_file(model, rules, output)
+
+
+@click.command(short_help="Apply rewrite rules to a model, without running it.")
+@click.argument("model", type=INPUT_FILE)
+@click.option("--rewrites", required=True, metavar="A,B", help="The rules to apply, in this order.")
+@click.option("-o", "--output", required=True, type=OUTPUT_FILE, metavar="OUT.onnx", help="Where to write.")
+@click.option(
+    "--list", is_flag=True, is_eager=True, expose_value=False, callback=_list_rules, help="List the rules."
+)
+@timeout_option
+def rewrite(model: Path, rewrites: str, output: Path, timeout: int) -> None:
+    """Apply exactly these rules to MODEL. Types stay as they are, and nothing is measured."""
+    from halfcheck.service.cli.files import check_outputs
+    from halfcheck.service.cli.isolation import run_isolated
+    from halfcheck.service.formats.wording import first_of, printable
+
+    rules = split_names(rewrites)
+    if not rules:
+        raise click.UsageError("--rewrites needs the name of a rule; --list shows them.")
+    check_outputs({"--output": output}, [model])
+    results = run_isolated(partial(_rewrite, model, rules, output), timeout)
+    for result in results:
+        outcome = "applied" if result.status == "kept" else "refused"
+        where = f" at {first_of(result.nodes)}" if result.nodes else ""
+        click.echo(printable(f"{result.rule}: {outcome}{where}. {result.reason}"))
+        for warning in result.warnings:
+            click.echo(printable(f"  Warning: {warning}"))
+    changed = any(result.status == "kept" for result in results)
+    click.echo(printable(f"Saved as {output}" + ("" if changed else ", with no rule applied")))

@@ -1,0 +1,107 @@
+"""A summary for a pull request, in GitHub's and GitLab's Markdown."""
+
+import re
+from collections.abc import Sequence
+
+from halfcheck.service.audit.report import Report
+from halfcheck.service.audit.report.findings import Finding
+from halfcheck.service.audit.report.runs import Run
+from halfcheck.service.formats.wording import (
+    count,
+    describe_fixed,
+    evidence_of,
+    printable,
+    result_of,
+)
+from halfcheck.service.gate import GateCheck, GateResult
+
+# A comment holds 65,536 characters.
+_MOST_ITEMS = 12
+_MOST_CHARACTERS = 10_000
+_PLAIN_WORD = re.compile(r"\(?([^\W_]+([-'][^\W_]+)*|-?[\d.,]+(e[-+]?\d+|x|%)?)\)?[.,:;]?")
+
+
+def render(report: Report, result: GateResult) -> str:
+    findings = {
+        severity: [_finding(each) for each in report.findings if each.severity == severity]
+        for severity in ("error", "warning")
+    }
+    # Failed findings stand under their own heading.
+    checks = [
+        _check(check)
+        for check in sorted(result.checks, key=lambda check: check.status != "failed")
+        if check.excuse or (check.status == "failed" and check.subject != "finding")
+    ]
+    changes = [
+        f"{_code(each.rule)}{f' at {_nodes(each.nodes)}' if each.nodes else ''}: {_text(each.reason)}"
+        for each in report.rewrites
+        if each.status == "kept"
+    ]
+    blocks = [
+        f"## Halfcheck {'passed' if result.passed else 'failed'}: {_code(report.model.name)}",
+        _text(result.summary),
+        f"**Verdict: {report.verdict}.** {_text(report.summary)} {_text(report.basis)}",
+        *_section("Gate checks", [f"- {item}" for item in [*checks, *map(_text, result.notes)]]),
+        *_section("Root causes", findings["error"]),
+        *_section("Risks", findings["warning"]),
+        *_section(
+            "Runs",
+            [_run(run) for run in report.runs if run.precision == report.precision],
+            "| Graph | Device | Relative L2 error | Unintended CPU fallbacks | Evidence |\n|---|---|---|---|---|\n",
+        ),
+        *_section("Changes", [f"- {change}" for change in changes]),
+    ]
+    if report.fixed:
+        state = "verified" if report.fixed.verified else "NOT verified"
+        blocks.append(f"**Fixed model {state}:** {describe_fixed(report.fixed)}")
+    return "\n\n".join(blocks) + "\n"
+
+
+def _section(title: str, items: list[str], header: str = "") -> list[str]:
+    if not items:
+        return []
+    shown = items[:_MOST_ITEMS]
+    while sum(map(len, shown)) > _MOST_CHARACTERS:
+        shown.pop()
+    blocks = [f"### {title}", header + "\n".join(shown)]
+    if len(shown) < len(items):
+        blocks.append(f"The full report has {len(items) - len(shown):,} more.")
+    return blocks
+
+
+def _finding(finding: Finding) -> str:
+    nodes = list(dict.fromkeys([finding.node, *finding.nodes]))
+    remedy = f" **Remedy:** {_text(finding.remedy)}" if finding.remedy else ""
+    return f"- {_nodes(nodes)} ({_text(finding.op_type)}, {_code(finding.kind)}): {_text(finding.message)}{remedy}"
+
+
+def _check(check: GateCheck) -> str:
+    return f"**{check.status}** {_code(check.name)}: {_text(check.excuse or check.message)}"
+
+
+def _run(run: Run) -> str:
+    fallbacks = sum(each.fallback == "unintended" for each in run.placement)
+    cells = [
+        run.graph,
+        f"{_text(run.device)} {run.precision}",
+        result_of(run),
+        str(fallbacks) if run.placement_summary else "-",
+        _text(evidence_of(run)),
+    ]
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+def _nodes(names: Sequence[str]) -> str:
+    return _code(names[0]) + (f" and {count(len(names) - 1, 'other')}" if names[1:] else "")
+
+
+def _code(text: str) -> str:
+    text = printable(text)
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    fence, pad = "`" * (longest + 1), " " if longest else ""
+    return f"{fence}{pad}{text}{pad}{fence}"
+
+
+def _text(text: str) -> str:
+    """Sentences quote names, and only a code span keeps `@name`, `#12` or an address from becoming a link."""
+    return " ".join(word if _PLAIN_WORD.fullmatch(word) else _code(word) for word in printable(text).split())

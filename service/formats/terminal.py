@@ -1,0 +1,291 @@
+"""The summary that a user reads after an audit. It fits one screen unless it is verbose."""
+
+import math
+import shutil
+import textwrap
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import click
+
+from halfcheck.service.audit.report import Report
+from halfcheck.service.audit.report.findings import Finding
+from halfcheck.service.audit.report.runs import Run
+from halfcheck.service.formats.wording import (
+    count,
+    describe_fixed,
+    evidence_of,
+    figure,
+    first_of,
+    printable,
+    result_of,
+)
+from halfcheck.service.gate import GateResult
+
+SCREEN_LINES = 40
+WIDTH = 100
+_GOOD, _BAD, _RISKY = "green", "red", "yellow"
+_VERDICT_COLOURS = {"safe": _GOOD, "repaired": _RISKY, "unsafe": _BAD}
+_SEVERITY_COLOURS = {"error": _BAD, "warning": _RISKY, "info": None}
+# An entry is its heading, which names a node and is never wrapped or cut, then the lines that explain it.
+Entry = list[str]
+
+
+@dataclass
+class _Section:
+    title: str
+    entries: list[Entry]
+    noun: str
+    shown: list[int] = field(init=False)
+    """How many lines of each entry are on the screen."""
+
+    def __post_init__(self) -> None:
+        self.shown = [0] * len(self.entries)
+
+    def lines(self) -> list[str]:
+        if not self.entries:
+            return []
+        body = [line for entry, shown in zip(self.entries, self.shown, strict=True) for line in entry[:shown]]
+        hidden = f" ({count(self.shown.count(0), self.noun)} not shown)" if 0 in self.shown else ""
+        return [click.style(self.title, bold=True) + hidden, *body]
+
+
+def print_report(
+    report: Report,
+    gate: GateResult | None = None,
+    *,
+    verbose: bool = False,
+    fixed_path: Path | None = None,
+    err: bool = False,
+) -> None:
+    """Print the summary, in colour on a terminal. `fixed_path` is where the fixed model was asked for."""
+    width = max(40, min(WIDTH, shutil.get_terminal_size((WIDTH, SCREEN_LINES)).columns))
+    click.echo("\n".join(_Summary(report, gate, verbose, fixed_path, width).lines()), err=err)
+
+
+@dataclass
+class _Summary:
+    report: Report
+    gate: GateResult | None
+    verbose: bool
+    fixed_path: Path | None
+    width: int
+
+    def lines(self) -> list[str]:
+        report = self.report
+        errors, warnings, infos = (
+            _Section(
+                title, [self.finding(each) for each in report.findings if each.severity == severity], noun
+            )
+            for title, severity, noun in [
+                ("Root causes", "error", "error"),
+                ("Risks", "warning", "warning"),
+                ("Harmless", "info", "finding"),
+            ]
+        )
+        runs = _Section("Runs (relative L2 error against the fp32 reference)", self.runs(), "row")
+        placement = _Section("Placement", self.placement(), "run")
+        changes = _Section("Changes", self.rewrites("kept"), "change")
+        refusals = _Section("Refused rewrites", self.rewrites("refused"), "refusal")
+        stress = _Section("Stress runs", self.stress(), "run")
+        notes = _Section("Notes", [self.wrap(note, 2, 4) for note in report.notes], "note")
+        checks = _Section("Gate checks", self.gate_checks(), "check")
+
+        sections = [errors, warnings, infos, runs, placement, changes, refusals, stress, notes, checks]
+        if not self.verbose:
+            sections = [each for each in sections if not any(each is it for it in (infos, refusals, stress))]
+        head, tail = self.head(), self.tail()
+        spare = SCREEN_LINES - self.height(head + tail) - sum(bool(each.entries) for each in sections)
+
+        # In order of what a reader needs: (section, how many entries, whole or only the heading).
+        everything = max(len(each.entries) for each in sections)
+        wishes = [
+            *[(errors, 1, True), (runs, 7, False), (checks, 2, True), (errors, 5, False)],
+            *[(placement, 2, False), (changes, 2, False), (warnings, 1, False), (errors, 3, True)],
+            *[(errors, everything, False), (errors, everything, True), (placement, 4, True)],
+            *[(changes, 4, False), (warnings, 3, False), (warnings, 2, True), (runs, everything, True)],
+            *[(checks, 5, True), (notes, 2, True), (changes, 3, True)],
+        ]
+        if self.verbose:
+            wishes = [(each, everything, True) for each in sections]
+        for section, how_many, whole in wishes:
+            for index, entry in enumerate(section.entries[:how_many]):
+                wanted = len(entry) if whole else 1
+                cost = self.height(entry[section.shown[index] : wanted])
+                if cost > spare and not self.verbose:
+                    break
+                spare -= cost
+                section.shown[index] = max(section.shown[index], wanted)
+        return [*head, *(line for each in sections for line in each.lines()), *tail]
+
+    def height(self, lines: list[str]) -> int:
+        return sum(math.ceil(len(click.unstyle(line)) / self.width) or 1 for line in lines)
+
+    def wrap(self, text: str, indent: int = 4, hang: int | None = None) -> list[str]:
+        return textwrap.wrap(
+            printable(text),
+            self.width,
+            initial_indent=" " * indent,
+            subsequent_indent=" " * (indent if hang is None else hang),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+
+    def labelled(self, label: str, colour: str | None, text: str) -> list[str]:
+        first, *rest = self.wrap(f"{label} {text}", 0, 2)
+        return [click.style(label, fg=colour, bold=True) + first.removeprefix(label), *rest]
+
+    def head(self) -> list[str]:
+        report, model = self.report, self.report.model
+        facts = [count(model.node_count, "node"), f"stored in {model.stored_precision}"]
+        facts += [f"tolerance {report.tolerance:g}", f"audited in {report.duration_s:.1f} s"]
+        return [
+            f"{printable(model.name)}: {', '.join(facts)}",
+            *self.labelled(report.verdict.upper(), _VERDICT_COLOURS[report.verdict], report.summary),
+            *self.wrap(report.basis, 2),
+            "",
+        ]
+
+    def tail(self) -> list[str]:
+        lines = ["", *self.fixed_model()]
+        left_out = [
+            (sum(each.severity == "info" for each in self.report.findings), "harmless finding"),
+            (sum(each.status == "refused" for each in self.report.rewrites), "refused rewrite"),
+            (len(self.report.stress), "stress run"),
+        ]
+        if not self.verbose:
+            also = ", ".join(count(number, noun) for number, noun in left_out if number)
+            lines += self.wrap(f"--verbose shows every detail{f', and {also}' if also else ''}.", 0)
+        if gate := self.gate:
+            lines += self.labelled(*(("PASS", _GOOD) if gate.passed else ("FAIL", _BAD)), gate.summary)
+            if not gate.passed and gate.gate == "original" and self.report.verdict == "repaired":
+                lines += self.wrap("If you ship the fixed model, judge that one with --gate fixed.", 2)
+        return lines
+
+    def fixed_model(self) -> list[str]:
+        fixed, path = self.report.fixed, self.fixed_path
+        lines: list[str] = []
+        if fixed:
+            state, colour = ("verified", _GOOD) if fixed.verified else ("NOT verified", _BAD)
+            lines = self.labelled(f"Fixed model {state}:", colour, describe_fixed(fixed))
+            checks = fixed.checks if self.verbose else [each for each in fixed.checks if not each.passed][:2]
+            for check in checks:
+                lines += self.wrap(
+                    f"{'passed' if check.passed else 'failed'} {check.name}: {check.detail}", 2, 4
+                )
+            if self.verbose:
+                lines += [f"  in fp32: {printable(node)}" for node in fixed.fp32_nodes]
+        if path and fixed and fixed.written:
+            lines.append(f"  Saved as {printable(str(path))}")
+        elif path:
+            stale = "; the file there is an older one" if path.exists() else ""
+            lines += self.wrap(f"No fixed model was saved as {path}{stale}.", 2)
+        elif fixed and fixed.verified and not fixed.written:
+            lines.append("  To save it, audit with --fixed OUT.onnx")
+        return lines
+
+    def finding(self, finding: Finding) -> Entry:
+        others = [node for node in finding.nodes if node != finding.node]
+        node = click.style(printable(finding.node), fg=_SEVERITY_COLOURS[finding.severity], bold=True)
+        facts = f"{finding.op_type}, {finding.kind}" + (f" on {finding.device}" if finding.device else "")
+        entry = [f"  {node} ({printable(facts)})" + (f" and {len(others):,} more like it" if others else "")]
+        entry += self.wrap(finding.message)
+        if finding.remedy:
+            entry += self.wrap(f"Remedy: {finding.remedy}")
+        if self.verbose:
+            entry += [f"    also {printable(other)}" for other in others]
+        return entry
+
+    def runs(self) -> list[Entry]:
+        """One row for each device and precision, with the two graphs side by side."""
+        rows: dict[tuple[str, str, str], dict[str, Run]] = {}
+        for run in self.report.runs:
+            rows.setdefault((run.device, run.precision, evidence_of(run)), {})[run.graph] = run
+        entries = [[f"  {'device':<17}{'original':<14}{'rewritten':<14}evidence"]]
+        for (device, precision, evidence), pair in rows.items():
+            cells = "".join(self.cell(pair.get(graph)) for graph in ("original", "rewritten"))
+            entry = [f"  {printable(f'{device} {precision}'):<17}{cells}{printable(evidence)}"]
+            notes = [run.note for run in pair.values() if run.note and (self.verbose or run.passed is None)]
+            entry += [line for note in dict.fromkeys(notes) for line in self.wrap(note)]
+            if self.verbose:
+                entry += [
+                    f"    {run.graph} {printable(output.name)}: {figure(output.relative_l2)}, worst row "
+                    f"{figure(output.worst_row)}, {output.new_non_finite:,} new non-finite values"
+                    for run in pair.values()
+                    for output in run.outputs
+                ]
+            entries.append(entry)
+        return entries
+
+    @staticmethod
+    def cell(run: Run | None) -> str:
+        text = f"{result_of(run) if run else '-':<14}"
+        return click.style(text, fg=_BAD) if run and run.passed is False else text
+
+    def placement(self) -> list[Entry]:
+        entries = []
+        for run in self.report.runs:
+            summary = run.placement_summary
+            if not summary or (run.precision != self.report.precision and not self.verbose):
+                continue
+            fallbacks = [each for each in run.placement if each.fallback == "unintended"]
+            heading = (
+                f"  {printable(run.device)} {run.precision}, {run.graph} ({run.evidence}): "
+                f"{math.floor(summary.gpu_node_share * 100)}% of nodes on the device, "
+                f"{count(len(fallbacks), 'unintended CPU fallback')}"
+            )
+            if self.verbose:
+                details = [
+                    f"{each.node} ({each.op_type}): {each.reason or 'on the CPU'}" for each in fallbacks
+                ]
+            else:
+                details = [
+                    f"{op_type}: {first_of([each.node for each in fallbacks if each.op_type == op_type])}"
+                    for op_type, _ in Counter(each.op_type for each in fallbacks).most_common(2)
+                ]
+            entries.append([heading, *(f"    {printable(detail)}" for detail in details)])
+        return entries
+
+    def rewrites(self, status: str) -> list[Entry]:
+        entries = []
+        for rewrite in self.report.rewrites:
+            if rewrite.status != status:
+                continue
+            heading = rewrite.rule + (f" at {first_of(rewrite.nodes)}" if rewrite.nodes else "")
+            if rewrite.error_before is not None and rewrite.error_after is not None:
+                heading += f": error {figure(rewrite.error_before)} -> {figure(rewrite.error_after)}"
+            entry = [f"  {printable(heading)}", *self.wrap(" ".join([rewrite.reason, *rewrite.warnings]))]
+            if self.verbose:
+                entry += [f"    also {printable(node)}" for node in rewrite.nodes[1:]]
+            entries.append(entry)
+        return entries
+
+    def stress(self) -> list[Entry]:
+        return [
+            self.wrap(
+                f"{each.graph}, {each.variant}: {result_of(each)} "
+                f"({each.evidence.replace('_', ' ')}). {each.description} {each.note or ''}",
+                2,
+                4,
+            )
+            for each in self.report.stress
+        ]
+
+    def gate_checks(self) -> list[Entry]:
+        if not self.gate:
+            return []
+        checks = sorted(self.gate.checks, key=lambda check: check.status != "failed")
+        # A plain failure of a finding or an output is on the screen already.
+        explained = self.report.verdict != "safe" and self.gate.gate == "original"
+        excused = any(check.excuse for check in checks)
+        entries = [
+            [f"  {check.status}: {printable(check.name)}", *self.wrap(check.excuse or check.message)]
+            for check in checks
+            if self.verbose
+            or (
+                check.status != "passed"
+                and (excused or not explained or check.subject not in ("finding", "output"))
+            )
+        ]
+        return entries + [self.wrap(note, 2, 4) for note in self.gate.notes]

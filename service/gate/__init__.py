@@ -1,0 +1,7 @@
+"""Turns a report into a pass or a failure, under a team's policy."""
+
+from halfcheck.service.gate.decision import evaluate
+from halfcheck.service.gate.policy import Policy, Waiver
+from halfcheck.service.gate.result import GateCheck, GateResult
+
+__all__ = ["GateCheck", "GateResult", "Policy", "Waiver", "evaluate"]

@@ -1,0 +1,227 @@
+"""Holds one report against each demand of a policy, before waivers and the baseline have their say."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from halfcheck.service.audit.report import Report
+from halfcheck.service.audit.report.base import GraphName
+from halfcheck.service.audit.report.findings import Finding
+from halfcheck.service.audit.report.runs import OutputMetrics, Run
+from halfcheck.service.gate.policy import Policy, matches
+from halfcheck.service.gate.result import Subject
+
+
+@dataclass(frozen=True)
+class Outcome:
+    subject: Subject
+    name: str
+    held: bool
+    message: str
+    nodes: tuple[str, ...] = ()
+    kind: str | None = None
+    device: str | None = None
+    badness: tuple[float, ...] | None = None
+    """Figures that grow as a failure gets worse. None for a failure that no baseline excuses."""
+    causes: tuple["Outcome", ...] = ()
+    """The findings that explain a failed output."""
+
+
+def outcomes(report: Report, policy: Policy) -> list[Outcome]:
+    graph: GraphName = "original" if policy.gate == "original" else "rewritten"
+    runs = [run for run in report.runs if run.graph == graph and run.precision == report.precision]
+    if graph == "original":
+        findings = _error_findings(report, policy, runs)
+        found = [*findings, *_outputs(report, policy, runs, findings), *_verdict(report, runs, findings)]
+    else:
+        found = [_verification(report)]
+        if report.fixed is None:
+            return found
+        found += _outputs(report, policy, runs, [])
+    return [*found, *_devices(policy, runs), *_headroom(report, policy, graph), *_fallbacks(policy, runs)]
+
+
+def finding_name(finding: Finding) -> str:
+    return f"{finding.kind} at {finding.node}" + (f" on {finding.device}" if finding.device else "")
+
+
+def _tolerance(report: Report, policy: Policy, output: OutputMetrics) -> float:
+    if output.name in policy.output_tolerances:
+        return policy.output_tolerances[output.name]
+    if policy.tolerance is None:
+        return output.tolerance
+    # A general tolerance does not loosen one that the audit set for this output alone.
+    return (
+        policy.tolerance if output.tolerance == report.tolerance else min(policy.tolerance, output.tolerance)
+    )
+
+
+def _within(report: Report, output: OutputMetrics, tolerance: float) -> bool:
+    return output.relative_l2 <= tolerance and (output.worst_row or 0) <= tolerance * report.worst_row_factor
+
+
+def _holds(report: Report, output: OutputMetrics, tolerance: float) -> bool:
+    # A looser tolerance overturns only a failure that the tolerance caused.
+    failed_otherwise = not output.passed and _within(report, output, output.tolerance)
+    return _within(report, output, tolerance) and not failed_otherwise
+
+
+def _describe(report: Report, output: OutputMetrics, tolerance: float) -> str:
+    if output.shape != output.reference_shape:
+        return f"Its shape is {output.shape}, and {output.reference_shape} in fp32."
+    if output.new_non_finite:
+        return f"It has {output.new_non_finite:,} infinite or NaN values that fp32 does not."
+    row_bound = tolerance * report.worst_row_factor
+    if output.relative_l2 <= tolerance and (output.worst_row or 0) > row_bound:
+        return f"Its worst row has an error of {output.worst_row:.3g}; the bound is {row_bound:g}."
+    return f"Its error is {output.relative_l2:.3g}; the tolerance is {tolerance:g}."
+
+
+def _outputs(report: Report, policy: Policy, runs: list[Run], findings: list[Outcome]) -> Iterator[Outcome]:
+    if not any(run.outputs for run in runs):
+        yield Outcome(
+            "model", "outputs were measured", False, f"The report has no {report.precision} outputs."
+        )
+    failed_in_simulation = {
+        output.name
+        for run in runs
+        if run.device == "simulated"
+        for output in run.outputs
+        if not output.passed
+    }
+    for run in runs:
+        if run.passed is False and all(output.passed for output in run.outputs):
+            yield Outcome("device", f"run on {run.device}", False, run.note or "The run failed.")
+        for output in run.outputs:
+            tolerance = _tolerance(report, policy, output)
+            # The audit looked for causes only where it saw a failure, and only down to its own tolerance.
+            diagnosed = not output.passed and tolerance >= output.tolerance
+            devices = {run.device, None} if output.name in failed_in_simulation else {run.device}
+            yield Outcome(
+                "output",
+                f"output {output.name} on {run.device}",
+                _holds(report, output, tolerance),
+                f"{_describe(report, output, tolerance)} ({run.evidence})",
+                badness=(
+                    output.relative_l2,
+                    output.worst_row or 0,
+                    output.new_non_finite,
+                    output.shape != output.reference_shape,
+                ),
+                causes=tuple(finding for finding in findings if diagnosed and finding.device in devices),
+            )
+
+
+def _error_findings(report: Report, policy: Policy, runs: list[Run]) -> list[Outcome]:
+    failed = [output for run in runs for output in run.outputs if not output.passed]
+    tolerances = [_tolerance(report, policy, output) for output in failed]
+    now_tolerated = bool(failed) and all(map(_holds, [report] * len(failed), failed, tolerances))
+    return [
+        Outcome(
+            "finding",
+            finding_name(finding),
+            False,
+            f"{finding.message} {finding.remedy or ''}".strip(),
+            nodes=tuple(dict.fromkeys([finding.node, *finding.nodes])),
+            kind=finding.kind,
+            device=finding.device,
+            badness=(),
+        )
+        for finding in report.findings
+        if finding.severity == "error" and not (now_tolerated and (finding.effect or 0) <= max(tolerances))
+    ]
+
+
+def _verdict(report: Report, runs: list[Run], findings: list[Outcome]) -> Iterator[Outcome]:
+    """A verdict that neither a run nor a finding accounts for still fails the gate."""
+    failed_output = any(not output.passed for run in runs for output in run.outputs)
+    if report.verdict != "safe" and not findings and not failed_output:
+        yield Outcome("model", "the original is safe", False, report.summary)
+
+
+def _verification(report: Report) -> Outcome:
+    name = "the fixed model is verified"
+    if report.fixed is None:
+        return Outcome("model", name, False, "The audit made no fixed model.")
+    failed = " ".join(f"{check.name}: {check.detail}" for check in report.fixed.checks if not check.passed)
+    if report.fixed.verified and not failed:
+        return Outcome("model", name, True, f"It passed all {len(report.fixed.checks)} checks.")
+    return Outcome("model", name, False, f"It is not verified. {failed}".strip())
+
+
+def _devices(policy: Policy, runs: list[Run]) -> Iterator[Outcome]:
+    measured = {run.device: run for run in runs if run.evidence == "measured" and run.outputs}
+    for device in dict.fromkeys(policy.required_devices):
+        if run := measured.get(device):
+            adapter = "GPU hardware" if run.hardware else "a software adapter, not GPU hardware"
+            yield Outcome("device", f"required device {device}", True, f"It ran on {adapter}.")
+        else:
+            yield Outcome(
+                "device", f"required device {device}", False, "The report has no measured run on it."
+            )
+
+
+def _headroom(report: Report, policy: Policy, graph: GraphName) -> Iterator[Outcome]:
+    least = policy.min_headroom
+    if least is None:
+        return
+    tensors = [tensor for tensor in report.tensors if tensor.graph == graph]
+    if not tensors and any("float" in port.dtype for port in report.model.outputs):
+        yield Outcome("headroom", "headroom", False, "The report has no tensor ranges to judge.")
+        return
+    harmless = {
+        node
+        for finding in report.findings
+        if finding.severity == "info"
+        for node in (finding.node, *finding.nodes)
+    }
+    tight = [
+        (tensor, tensor.headroom)
+        for tensor in tensors
+        if tensor.headroom is not None and tensor.headroom < least
+        if not (tensor.overflowed and tensor.node in harmless)
+    ]
+    if not tight:
+        yield Outcome("headroom", "headroom", True, f"No tensor is within {least:g}x of a harmful overflow.")
+    for tensor, headroom in tight:
+        yield Outcome(
+            "headroom",
+            f"headroom of {tensor.name}",
+            False,
+            f"It reaches {tensor.peak:,.6g} at {tensor.node}: "
+            f"{headroom:.3g}x headroom, and {least:g}x is required.",
+            nodes=(tensor.node,),
+            kind="headroom",
+            badness=(1 / headroom if headroom else math.inf,),
+        )
+
+
+def _fallbacks(policy: Policy, runs: list[Run]) -> Iterator[Outcome]:
+    allowed = policy.allowed_fallbacks
+    if allowed is None:
+        return
+    placed = [run for run in runs if run.device not in ("cpu", "simulated") and run.placement]
+    if not placed:
+        problem = (
+            "No GPU placement was measured or predicted, so fallbacks are unknown; add --device or --predict."
+        )
+        yield Outcome("fallback", "CPU fallbacks", False, problem)
+    for run in placed:
+        groups: dict[tuple[str, str], list[str]] = {}
+        for entry in run.placement:
+            if entry.fallback == "unintended" and not any(
+                matches(pattern, name) for pattern in allowed for name in (entry.op_type, entry.node)
+            ):
+                groups.setdefault((entry.op_type, entry.reason or ""), []).append(entry.node)
+        if not groups:
+            yield Outcome("fallback", f"CPU fallbacks on {run.device}", True, "None that the policy forbids.")
+        for (op_type, reason), nodes in groups.items():
+            yield Outcome(
+                "fallback",
+                f"CPU fallback of {nodes[0]} on {run.device}",
+                False,
+                f"{op_type} runs on the CPU. {reason}".strip(),
+                nodes=tuple(nodes),
+                device=run.device,
+                badness=(),
+            )

@@ -1,0 +1,108 @@
+"""What a team demands of a model."""
+
+import re
+import tomllib
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
+
+from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.options import AuditSettings
+
+Settings = TypeVar("Settings", bound=AuditSettings)
+# Strict, or `tolerance = true` would be read as 1.
+Limit = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+Pattern = Annotated[str, StringConstraints(min_length=1)]
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Only `*` is special, since node names hold brackets and dots."""
+    *leading, last = pattern.split("*")
+    if not leading:
+        return pattern == name
+    # Atomic groups keep the time linear, however many stars there are.
+    middle = "".join(f"(?>.*?{re.escape(part)})" for part in leading[1:])
+    return re.fullmatch(f"{re.escape(leading[0])}{middle}.*{re.escape(last)}", name, re.DOTALL) is not None
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suggest_keys(cls, table: Any) -> Any:
+        for key in table if isinstance(table, dict) else ():
+            if key not in cls.model_fields:
+                close = get_close_matches(key, cls.model_fields, n=1)
+                hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(cls.model_fields)}."
+                raise ValueError(f"unknown key {key!r}; {hint}")
+        return table
+
+
+class Waiver(_Table):
+    node: Pattern
+    """A node's name. `*` stands for any text."""
+    kind: str | None = None
+    """A kind of finding, or `headroom`. Without it the waiver covers every kind."""
+    reason: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+    def covers(self, kind: str, node: str) -> bool:
+        return self.kind in (None, kind) and matches(self.node, node)
+
+
+class Policy(_Table):
+    gate: Literal["original", "fixed"] = "original"
+    """The model to judge."""
+    tolerance: Limit | None = None
+    """Largest relative L2 error of an output. Without it, the audit's tolerance holds."""
+    output_tolerances: dict[str, Limit] = {}
+    """Tolerances of single outputs, by name."""
+    min_headroom: Limit | None = None
+    """How many times every half-precision tensor must be able to grow before it overflows."""
+    allowed_fallbacks: list[Pattern] | None = None
+    """Op types and node names that may fall back to the CPU. When set, even empty, any other fails."""
+    required_devices: list[Literal["webgpu", "cuda", "tensorrt", "migraphx"]] = []
+    """Devices on which the model must really have run."""
+    waivers: list[Waiver] = []
+
+    @classmethod
+    def from_toml(cls, text: str, source: str = "The policy") -> Self:
+        """Read a policy file, or a pyproject.toml with a `[tool.halfcheck]` table.
+
+        Raises `UnusableInputError`, with a sentence that starts with `source`.
+        """
+        try:
+            table = tomllib.loads(text.removeprefix("\ufeff"))
+        except tomllib.TOMLDecodeError as error:
+            raise UnusableInputError(f"{source} is not valid TOML: {error}.") from None
+        if table.keys() & {"tool", "project", "build-system"}:
+            if stray := sorted(table.keys() & cls.model_fields.keys()):
+                raise UnusableInputError(f"{source} has {stray[0]!r} outside its [tool.halfcheck] table.")
+            tools = table.get("tool")
+            if not isinstance(tools, dict) or "halfcheck" not in tools:
+                raise UnusableInputError(f"{source} has no [tool.halfcheck] table.")
+            table = tools["halfcheck"]
+        try:
+            return cls.model_validate(table)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = f" at {'.'.join(map(str, first['loc']))}" if first["loc"] else ""
+            problem = first["msg"].removeprefix("Value error, ")
+            end = "" if problem.endswith(("?", ".")) else "."
+            raise UnusableInputError(
+                f"{source} is invalid{where}: {problem[0].lower()}{problem[1:]}{end}"
+            ) from None
+
+    def apply_to(self, settings: Settings) -> Settings:
+        """The settings under which an audit measures what this policy judges. The policy wins."""
+        devices = settings.devices
+        if self.required_devices:
+            devices = [name for name in dict.fromkeys([*devices, *self.required_devices]) if name != "none"]
+        return settings.model_copy(
+            update={
+                "tolerance": self.tolerance or settings.tolerance,
+                "output_tolerances": settings.output_tolerances | self.output_tolerances,
+                "devices": devices,
+            }
+        )
