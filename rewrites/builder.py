@@ -1,0 +1,139 @@
+"""Makes the typed nodes of a replacement. It adds nothing to any graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+import onnx_ir as ir
+
+from halfcheck.rewrites.provenance import inherit_origin
+
+RULE_KEY = "halfcheck.rule"
+"""Node metadata: the rule that made the node."""
+
+_AXES_INPUT_SINCE = {"ReduceSum": 13, "Squeeze": 13, "Unsqueeze": 13}
+_OTHER_AXES_INPUTS_SINCE = 18
+# Shape inference reads only shapes and axes; copying weights for it would be waste.
+_LONGEST_SHAPE = 64
+
+
+class Names:
+    """Hands out names that nothing in a graph or its subgraphs has."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._taken: set[str | None] = set()
+        for scope in (graph, *graph.subgraphs()):
+            self._taken.update(scope.initializers, (value.name for value in scope.inputs))
+            for node in scope:
+                self._taken.update([node.name], (value.name for value in node.outputs))
+
+    def claim(self, wanted: str) -> str:
+        name, count = wanted, 1
+        while name in self._taken:
+            count += 1
+            name = f"{wanted}_{count}"
+        self._taken.add(name)
+        return name
+
+
+class Builder:
+    """Collects `nodes` and `initializers` that stand for `root`.
+
+    `resolve` gives the value to read in place of one of the matched graph, so that one replacement
+    serves both the model and a standalone copy of the site.
+    """
+
+    def __init__(
+        self, root: ir.Node, rule: str, opset: int, names: Names, resolve: Callable[[ir.Value], ir.Value]
+    ) -> None:
+        self.opset = opset
+        self.nodes: list[ir.Node] = []
+        self.initializers: list[ir.Value] = []
+        self._root = root
+        self._rule = rule
+        self._names = names
+        self._resolve = resolve
+        self._made: set[ir.Value] = set()
+
+    def constant(self, values: npt.ArrayLike, dtype: ir.DataType | None) -> ir.Value:
+        assert dtype is not None
+        with np.errstate(over="ignore"):
+            array = np.asarray(values).astype(dtype.numpy(), order="C")
+        value = initializer(self._name("constant"), ir.tensor(array))
+        self.initializers.append(value)
+        self._made.add(value)
+        return value
+
+    def integers(self, values: int | Sequence[int]) -> ir.Value:
+        return self.constant(values, ir.DataType.INT64)
+
+    def op(self, op_type: str, *inputs: ir.Value | float | None, **attributes: Any) -> ir.Value:
+        """One node's output. A number becomes a scalar of the type of the last tensor among `inputs`."""
+        dtype = [value.dtype for value in inputs if isinstance(value, ir.Value)][-1]
+        operands = [self._operand(value, dtype) for value in inputs]
+        name = self._name(op_type)
+        output = ir.Value(name=self._names.claim(f"{name}_output"))
+        node = ir.node(op_type, operands, attributes, outputs=[output], name=name)
+        inherit_origin(node, self._root)
+        node.metadata_props[RULE_KEY] = self._rule
+        _infer_type(node, self.opset)
+        self.nodes.append(node)
+        self._made.add(output)
+        return output
+
+    def over_axes(self, op_type: str, x: ir.Value, axes: Sequence[int] | None, **attributes: Any) -> ir.Value:
+        """A reduction, Squeeze or Unsqueeze, with its axes where the opset wants them. None means all."""
+        if axes is None:
+            return self.op(op_type, x, **attributes)
+        if self.opset >= _AXES_INPUT_SINCE.get(op_type, _OTHER_AXES_INPUTS_SINCE):
+            return self.op(op_type, x, self.integers(axes), **attributes)
+        return self.op(op_type, x, axes=list(axes), **attributes)
+
+    def cast(self, x: ir.Value, dtype: ir.DataType | None) -> ir.Value:
+        assert dtype is not None
+        return x if x.dtype == dtype else self.op("Cast", x, to=int(dtype))
+
+    def square(self, x: ir.Value) -> ir.Value:
+        return self.op("Mul", x, x)
+
+    def like(self, node: ir.Node, inputs: Sequence[ir.Value | None], **attributes: Any) -> ir.Value:
+        """`node` again, on other inputs and with `attributes` changed."""
+        return self.op(node.op_type, *inputs, **{**node.attributes, **attributes})
+
+    def _name(self, part: str) -> str:
+        return self._names.claim(f"{self._root.name or self._root.op_type}/{self._rule}/{part}")
+
+    def _operand(self, value: ir.Value | float | None, dtype: ir.DataType | None) -> ir.Value | None:
+        if isinstance(value, ir.Value):
+            return value if value in self._made else self._resolve(value)
+        return None if value is None else self.constant(value, dtype)
+
+
+def initializer(name: str | None, tensor: ir.TensorProtocol) -> ir.Value:
+    shape = ir.Shape(tensor.shape.numpy())
+    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
+
+
+def _infer_type(node: ir.Node, opset: int) -> None:
+    types, data = {}, {}
+    for value in node.inputs:
+        if value is None:
+            continue
+        assert value.name is not None and value.dtype is not None, f"{value} is not typed"
+        dims = None if value.shape is None else [d if isinstance(d, int) else d.value for d in value.shape]
+        types[value.name] = onnx.helper.make_tensor_type_proto(value.dtype, dims)
+        tensor = None if value.is_graph_input() else value.const_value
+        if tensor is not None and tensor.dtype == ir.DataType.INT64 and tensor.size <= _LONGEST_SHAPE:
+            data[value.name] = onnx.numpy_helper.from_array(tensor.numpy())
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    (inferred,) = onnx.shape_inference.infer_node_outputs(
+        schema,
+        ir.serde.serialize_node(node),
+        types,
+        data,
+        opset_imports=[onnx.helper.make_opsetid("", opset)],
+    ).values()
+    node.outputs[0].type = ir.serde.deserialize_type_proto_for_type(inferred)
+    node.outputs[0].shape = ir.serde.deserialize_type_proto_for_shape(inferred)

@@ -1,0 +1,102 @@
+"""Finds a rule's sites and applies them. Rules only read the model; this file alone changes it."""
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from halfcheck.rewrites.builder import RULE_KEY, Builder, Names
+from halfcheck.rewrites.rule import FIRST_IR_WITH_CONSTANTS, Context, Proposal, Refusal, Rule, take_over
+from halfcheck.rewrites.rules.patterns.values import operands
+
+__all__ = ["Proposal", "Refusal", "apply", "apply_everywhere", "propose"]
+
+
+def propose(model: ir.Model, rule: Rule) -> list[Proposal | Refusal]:
+    """What `rule` would do to a prepared model, in node order. No two proposals share a node."""
+    if "" not in model.opset_imports:
+        return []
+    nodes = list(model.graph.all_nodes())
+    owners = {graph: node for node in nodes for graph in _subgraphs(node)}
+    context = Context(model.opset_imports[""], owners)
+    outcomes: list[Proposal | Refusal] = []
+    claimed: set[ir.Node] = set()
+    # Backwards, so that a pattern wins over the shorter ones inside it.
+    for node in reversed(nodes):
+        if node.op_type not in rule.roots or node.domain or node in claimed:
+            continue
+        if node.metadata_props.get(RULE_KEY) == rule.name:
+            continue
+        found = rule.match(node, context)
+        if isinstance(found, Refusal):
+            outcomes.append(found)
+        elif found is not None:
+            proposal = Proposal(model, rule, found)
+            if any(value.dtype is None for value in proposal.inputs):
+                outcomes.append(Refusal(node, "The type of one of its inputs is unknown."))
+            elif claimed.isdisjoint(proposal.nodes):
+                claimed.update(proposal.nodes)
+                outcomes.append(proposal)
+    return outcomes[::-1]
+
+
+def apply(model: ir.Model, proposals: Iterable[Proposal]) -> None:
+    """Apply some of the proposals of one `propose` call, in place. The model stays prepared."""
+    names = Names(model.graph)
+    replaced: dict[ir.Value, ir.Value] = {}
+    roots: list[ir.Node] = []
+    for proposal in proposals:
+        for match in (*proposal.match.companions, proposal.match):
+            old, graph = match.root.outputs[0], match.root.graph
+            if old in replaced:
+                continue
+            if graph is None:
+                raise ValueError(f"The proposal for {match.root.name} is older than the model's last change.")
+            builder = Builder(
+                match.root, proposal.rule.name, model.opset_imports[""], names, lambda v: replaced.get(v, v)
+            )
+            new = replaced[old] = match.build(builder)
+            for value in builder.initializers:
+                graph.register_initializer(value)
+            graph.insert_before(match.root, builder.nodes)
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            take_over(new, old)
+            roots.append(match.root)
+    if roots:
+        model.ir_version = max(model.ir_version, FIRST_IR_WITH_CONSTANTS)
+    _remove_unused(roots)
+
+
+def apply_everywhere(model: ir.Model, rule: Rule) -> list[Proposal | Refusal]:
+    """Apply `rule` at every site, also those that overlap. Returns what was applied, then what was not."""
+    applied: list[Proposal | Refusal] = []
+    while True:
+        outcomes = propose(model, rule)
+        proposals = [outcome for outcome in outcomes if isinstance(outcome, Proposal)]
+        if not proposals:
+            return applied + outcomes
+        apply(model, proposals)
+        applied += proposals
+
+
+def _subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def _remove_unused(candidates: list[ir.Node]) -> None:
+    """Remove those of `candidates` that nothing reads, and then whatever only they read."""
+    while candidates:
+        node = candidates.pop()
+        if node.graph is None or _subgraphs(node) or any(map(_is_needed, node.outputs)):
+            continue
+        inputs = operands(node)
+        node.graph.remove(node, safe=True)
+        for value in inputs:
+            if (producer := value.producer()) is not None:
+                candidates.append(producer)
+            elif value.is_initializer() and not value.is_graph_input() and not _is_needed(value):
+                assert value.graph is not None and value.name is not None
+                del value.graph.initializers[value.name]
+
+
+def _is_needed(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()

@@ -1,0 +1,1 @@
+"""One rule per file. `patterns` holds what their matchers share."""

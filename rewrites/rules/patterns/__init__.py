@@ -1,0 +1,1 @@
+"""Read-only questions that matchers ask of a graph."""

@@ -1,0 +1,183 @@
+"""softmax(scores + mask * lowest)  ->  softmax(scores + mask * -16000)
+
+In fp16 the lowest float32 is -inf, so 0 * lowest is NaN, and so is a row that is masked throughout.
+exp(-16000) is 0 in every float type, and four such masks add up without overflow.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from halfcheck.rewrites.builder import Builder
+from halfcheck.rewrites.rule import Context, Match, Refusal, Rule
+from halfcheck.rewrites.rules.patterns.values import (
+    FP16_MAX,
+    Array,
+    constant,
+    floor_of,
+    is_float,
+    operands,
+    scalar,
+)
+
+MASK = 16000.0
+_HUGE = FP16_MAX / 4
+# A mask may be scaled this much on its way and still both mask and fit.
+_SMALLEST_FACTOR, _LARGEST_FACTOR = 2.0**-6, 4.0
+
+_MOVES = frozenset(
+    {"Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Pad", "Reshape"}
+    | {"ScatterElements", "ScatterND", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Trilu"}
+    | {"Unsqueeze", "Where", "Min"}
+)
+_ROOTS = (_MOVES - {"Split", "Min"}) | {"Add", "Sub", "Mul", "ConstantOfShape"}
+_COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+_ATTENTION_BIASES = {
+    ("", "Attention", 3),
+    ("com.microsoft", "Attention", 5),
+    ("com.microsoft", "MultiHeadAttention", 5),
+}
+
+
+def match(node: ir.Node, context: Context) -> Match | Refusal | None:
+    output = node.outputs[0]
+    if not is_float(output):
+        return None
+    if node.op_type == "ConstantOfShape":
+        fill = node.attributes.get_tensor("value")
+        tables = {} if fill is None else {0: fill.numpy()}
+    else:
+        found = {i: constant(value) for i, value in enumerate(node.inputs) if value and is_float(value)}
+        tables = {i: table for i, table in found.items() if table is not None}
+    signs = {i: sign for i, table in tables.items() if (sign := _huge_sign(table))}
+    if len(set(signs.values())) != 1:
+        return None
+    index, sign = next(iter(signs.items()))
+
+    flow = _Flow(context, infinite=any(np.isinf(tables[i]).any() for i in signs))
+    # A product is a mask only once it is added to something. Otherwise the constant is a temperature.
+    flow.follow(_Step(output, -sign if (node.op_type, index) == ("Sub", 1) else sign, node.op_type != "Mul"))
+    if not flow.masks:
+        return None
+    if flow.obstacle:
+        return Refusal(node, flow.obstacle)
+
+    def build(b: Builder) -> ir.Value:
+        safe = {i: np.where(np.abs(tables[i]) > _HUGE, sign * MASK, tables[i]) for i in signs}
+        if node.op_type == "ConstantOfShape":
+            return b.like(node, node.inputs, value=ir.tensor(safe[0].astype(tables[0].dtype)))
+        inputs = [b.constant(safe[i], output.dtype) if i in safe else v for i, v in enumerate(node.inputs)]
+        return b.like(node, inputs)
+
+    return Match(node, node.inputs, build, companions=flow.companions)
+
+
+def _huge_sign(table: Array) -> int:
+    """-1 or 1 if the table has huge values of that sign only, else 0."""
+    return int(table.max(initial=0) > _HUGE) - int(table.min(initial=0) < -_HUGE)
+
+
+@dataclass(frozen=True)
+class _Step:
+    value: ir.Value
+    sign: int
+    """Of the masked positions."""
+    additive: bool
+
+
+@dataclass
+class _Flow:
+    """Where a huge constant goes."""
+
+    context: Context
+    infinite: bool
+    masks: bool = False
+    obstacle: str | None = None
+    companions: list[Match] = field(default_factory=list)
+
+    def follow(self, start: _Step) -> None:
+        seen, pending = {start}, [start]
+        while pending:
+            step = pending.pop()
+            following = self._leave_graph(step) if step.value.is_graph_output() else []
+            for node, index in step.value.uses():
+                following += self._enter(node, index, step)
+            pending += [later for later in following if later not in seen]
+            seen.update(following)
+
+    def _leave_graph(self, step: _Step) -> list[_Step]:
+        graph = step.value.graph
+        assert graph is not None
+        owner = self.context.owners.get(graph)
+        if owner is None or owner.op_type != "If":
+            self.obstacle = "The masked values are also an output, which would change."
+            return []
+        pairs = zip(graph.outputs, owner.outputs, strict=True)
+        return [_Step(outer, step.sign, step.additive) for inner, outer in pairs if inner is step.value]
+
+    def _enter(self, node: ir.Node, index: int, step: _Step) -> list[_Step]:
+        op_type = "" if node.domain else node.op_type
+        if step.sign < 0 and (node.domain, node.op_type, index) in _ATTENTION_BIASES:
+            self.masks = True
+        elif op_type == "Softmax" and step.sign < 0 and step.additive:
+            self.masks = True
+            if self.infinite and any(reader.op_type == "IsNaN" for reader in node.outputs[0].consumers()):
+                self.obstacle = "The model finds fully masked rows by the NaN that -inf gives them."
+        elif sign := self._sign_after(op_type, node, index, step):
+            additive = step.additive or op_type in ("Add", "Sub", "Sum")
+            return [_Step(output, sign, additive) for output in node.outputs]
+        elif not self._is_indifferent(op_type, node, index, step):
+            self.obstacle = f"The masked values also reach a {node.op_type}, whose result could change."
+        return []
+
+    def _sign_after(self, op_type: str, node: ir.Node, index: int, step: _Step) -> int:
+        """The mask's sign in the node's output, or 0 if that is no mask."""
+        if op_type in _MOVES or op_type in ("Add", "Sum"):
+            return step.sign
+        if op_type in ("Cast", "CastLike"):
+            return step.sign if index == 0 and is_float(node.outputs[0]) else 0
+        if op_type in ("Neg", "Sub"):
+            return step.sign if (op_type, index) == ("Sub", 0) else -step.sign
+        if op_type == "Mul" or (op_type, index) == ("Div", 0):
+            number = scalar(node.inputs[1 - index], step.value)
+            if not number:
+                return step.sign
+            factor = number if op_type == "Mul" else 1 / number
+            return (
+                step.sign * int(np.sign(factor)) if _SMALLEST_FACTOR <= abs(factor) <= _LARGEST_FACTOR else 0
+            )
+        if op_type in ("Max", "Clip") and step.sign < 0:
+            found = floor_of(node)
+            if found and found[1] < -_HUGE:
+                self.companions.append(_raise_floor(node, found[0]))
+            return step.sign
+        return 0
+
+    def _is_indifferent(self, op_type: str, node: ir.Node, index: int, step: _Step) -> bool:
+        """Whether the node gives the same for the new constant, if need be with a companion change."""
+        if op_type in ("Shape", "Size") or (op_type, index) == ("CastLike", 1):
+            return True
+        if op_type == "Cast":
+            return node.outputs[0].dtype == ir.DataType.BOOL
+        if op_type not in _COMPARISONS or (other := scalar(node.inputs[1 - index], step.value)) is None:
+            return False
+        if op_type == "Equal" and step.sign < 0 and other < -_HUGE:
+            # True of the old constant and of the new, so it holds whichever masks are rewritten.
+            self.companions.append(Match(node, [step.value], lambda b: b.op("Less", step.value, -MASK / 2)))
+            return True
+        return abs(other) < MASK * _SMALLEST_FACTOR / 2
+
+
+def _raise_floor(node: ir.Node, x: ir.Value) -> Match:
+    def build(b: Builder) -> ir.Value:
+        if "min" in node.attributes:
+            return b.like(node, [x], min=-MASK)
+        return b.like(node, [x, b.constant(-MASK, x.dtype), *operands(node)[2:]])
+
+    return Match(node, node.inputs, build)
+
+
+RULE = Rule(
+    "safe_mask", "Replaces a huge mask constant ahead of a Softmax with -16000", _ROOTS, match, exact=False
+)
