@@ -1,0 +1,148 @@
+"""Who may call the server: tokens, the dashboard's cookie, and checks against other web pages."""
+
+import hmac
+import time
+from collections.abc import Sequence
+from ipaddress import ip_address
+from urllib.parse import quote, urlsplit
+
+from fastapi import Request, Response
+from fastapi.responses import RedirectResponse
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from halfcheck.service.api.problems import problem, too_large
+from halfcheck.service.settings import Settings
+
+COOKIE = "halfcheck_session"
+SESSION_SECONDS = 7 * 24 * 3600
+
+_OPEN_PATHS = ("/healthz", "/readyz", "/openapi.json", "/login")
+_OPEN_FOLDER = "/static/"
+_READING = ("GET", "HEAD", "OPTIONS")
+_LARGEST_ANONYMOUS_BODY = 64 * 1024
+_HEADERS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY", "Referrer-Policy": "same-origin"}
+
+
+def login_required(request: Request) -> bool:
+    return bool(_tokens(request))
+
+
+def log_in(request: Request, response: Response, token: str) -> bool:
+    """Set the cookie on `response` if `token` is an API token."""
+    if not _is_one_of(token.strip(), _tokens(request)):
+        return False
+    response.set_cookie(
+        COOKIE,
+        _session(token.strip(), str(int(time.time()) + SESSION_SECONDS)),
+        max_age=SESSION_SECONDS,
+        httponly=True,
+        samesite="lax",
+        secure=request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:"),
+    )
+    return True
+
+
+def log_out(response: Response) -> None:
+    response.delete_cookie(COOKIE, httponly=True)
+
+
+class Guard:
+    """Refuses a request by its headers alone, before any of its body is read."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._settings = settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        return await (self._refusal(Request(scope)) or self._app)(scope, receive, send_with_headers)
+
+    def _refusal(self, request: Request) -> Response | None:
+        host = request.headers.get("host", "")
+        if not self._answers_to(host):
+            return problem(
+                "forbidden", f"This server does not answer to {host!r}; --allowed-host adds a name."
+            )
+        if request.method not in _READING and _is_cross_site(request):
+            return problem("forbidden", "Other web pages may not send requests to this server.")
+        limit = self._settings.max_upload_size
+        if self._settings.tokens and not _is_authorised(request, self._settings.tokens):
+            path = request.scope["path"]
+            if path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDER):
+                return _ask_for_token(request)
+            limit = _LARGEST_ANONYMOUS_BODY
+            if "transfer-encoding" in request.headers:
+                return problem("bad_request", "A request without a token must state its length.")
+        # FastAPI's own limit, which also covers a body of unstated length, answers this in plain text.
+        return too_large(limit) if int(request.headers.get("content-length", 0)) > limit else None
+
+    def _answers_to(self, host: str) -> bool:
+        """A page can point a DNS name of its own at this machine, and then counts as this site.
+
+        That needs a name, so addresses are safe; and it gains nothing where a token is needed.
+        """
+        if self._settings.tokens and not self._settings.allowed_hosts:
+            return True
+        name = _host_name(host)
+        try:
+            ip_address(name)
+        except ValueError:
+            return name in map(_host_name, ("localhost", self._settings.host, *self._settings.allowed_hosts))
+        return True
+
+
+def _host_name(host: str) -> str:
+    try:
+        return urlsplit(f"//{host}").hostname or host
+    except ValueError:
+        return host
+
+
+def _is_cross_site(request: Request) -> bool:
+    """Browsers name the sender in one of two headers. Other clients send neither."""
+    if site := request.headers.get("sec-fetch-site"):
+        return site not in ("same-origin", "none")
+    origin = request.headers.get("origin")
+    return origin is not None and origin.partition("://")[2] != request.headers.get("host")
+
+
+def _ask_for_token(request: Request) -> Response:
+    path = request.scope["path"]
+    if request.method == "GET" and not path.startswith(("/api/", "/metrics")):
+        query = request.scope["query_string"].decode("latin-1")
+        return RedirectResponse(f"/login?next={quote(f'{path}?{query}' if query else path)}", 303)
+    sentence = "This server needs an API token; send `Authorization: Bearer TOKEN`, or set HALFCHECK_TOKEN."
+    if "authorization" in request.headers:
+        sentence = "The API token is not one of this server's."
+    return problem("unauthorized", sentence, {"WWW-Authenticate": "Bearer"})
+
+
+def _is_authorised(request: Request, tokens: Sequence[str]) -> bool:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return _is_one_of(token.strip(), tokens)
+    cookie = request.cookies.get(COOKIE, "")
+    expiry = cookie.partition(".")[0]
+    return _is_one_of(cookie, [_session(token, expiry) for token in tokens]) and int(expiry) > time.time()
+
+
+def _session(token: str, expiry: str) -> str:
+    """Signed with the token: the cookie does not hold it, works on every server, and ends with it."""
+    return f"{expiry}.{hmac.new(token.encode(), f'session {expiry}'.encode(), 'sha256').hexdigest()}"
+
+
+def _is_one_of(given: str, secrets: Sequence[str]) -> bool:
+    return any(hmac.compare_digest(given.encode(), secret.encode()) for secret in secrets)
+
+
+def _tokens(request: Request) -> Sequence[str]:
+    settings: Settings = request.app.state.backend.settings
+    return settings.tokens

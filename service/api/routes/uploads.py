@@ -1,0 +1,44 @@
+"""Files sent ahead of an audit, which any number of audits can then name by their hash."""
+
+import tempfile
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Request
+from fastapi.concurrency import run_in_threadpool
+
+from halfcheck.service.api.dependencies import BackendDep
+from halfcheck.service.api.downloads import BINARY
+from halfcheck.service.api.problems import declared
+from halfcheck.service.storage.blobs import CHUNK
+from halfcheck.service.storage.errors import NotFoundError
+from halfcheck.service.storage.records import Upload
+
+router = APIRouter(prefix="/uploads", tags=["uploads"])
+
+
+@router.post(
+    "",
+    status_code=201,
+    responses=declared("bad_request", "too_large", "disk_full"),
+    openapi_extra={"requestBody": {"content": {BINARY: {"schema": {"type": "string", "format": "binary"}}}}},
+)
+async def create_upload(request: Request, backend: BackendDep) -> Upload:
+    """Store the body as it is. It is kept for a day, and then for as long as an audit uses it."""
+    with tempfile.TemporaryFile(dir=backend.scratch.path) as file:
+        pending = bytearray()
+        async for chunk in request.stream():
+            pending += chunk
+            if len(pending) >= CHUNK:
+                await run_in_threadpool(file.write, pending)
+                pending.clear()
+        file.write(pending)
+        return await run_in_threadpool(backend.uploads.add, file)
+
+
+@router.get("/{sha256}", responses=declared("not_found"))
+def get_upload(sha256: Annotated[str, Path(pattern="^[0-9a-f]{64}$")], backend: BackendDep) -> Upload:
+    """Whether the server has this content already. If so, it is kept for the audit that follows."""
+    upload = backend.uploads.reserve(sha256)
+    if upload is None:
+        raise NotFoundError("No upload has this SHA-256.")
+    return upload

@@ -1,0 +1,69 @@
+"""The names of an audit's files: which are accepted, and where each is put for the audit to read."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from halfcheck.service.audit.errors import UnusableInputError
+
+_LONGEST_PART = 255
+_LONGEST_NAME = 1000
+
+
+@dataclass(frozen=True)
+class NamedUpload:
+    name: str
+    sha256: str
+
+
+def safe_name(name: str) -> str:
+    """`name` as a relative path that stays inside its folder on any system."""
+    path = PurePosixPath(name.replace("\\", "/"))
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
+        raise UnusableInputError(f"The file name {name!r} holds a control character.")
+    if not path.parts or PureWindowsPath(name).anchor or ".." in path.parts:
+        raise UnusableInputError(f"The file name {name!r} must be a relative path without '..'.")
+    if len(name.encode()) > _LONGEST_NAME or any(len(part.encode()) > _LONGEST_PART for part in path.parts):
+        raise UnusableInputError(f"The file name {name[:40]!r}... is too long.")
+    return str(path)
+
+
+def check_layout(model: Sequence[str], inputs: Sequence[str]) -> None:
+    """Refuse names that cannot all exist on a disk."""
+    for name, count in Counter(model).items():
+        if count > 1:
+            raise UnusableInputError(f"Two of the model's files are both named {name!r}.")
+    for names in (model, inputs):
+        folders = {str(folder) for name in names for folder in PurePosixPath(name).parents}
+        if clashes := folders.intersection(names):
+            raise UnusableInputError(f"{min(clashes)!r} names both a file and a folder.")
+
+
+def main_file(model: Sequence[str]) -> str:
+    """Which of a model's files holds the graph. The others are its external data."""
+    if not model:
+        raise UnusableInputError("No model was sent; add a `model` file, as in curl -F model=@model.onnx.")
+    graphs = [name for name in model if name.lower().endswith((".onnx", ".zip"))]
+    if len(graphs) > 1:
+        raise UnusableInputError(
+            f"An audit takes one model, but both {graphs[0]!r} and {graphs[1]!r} were sent."
+        )
+    return graphs[0] if graphs else model[0]
+
+
+def place_inputs(names: Sequence[str], folder: Path) -> tuple[list[Path], list[Path]]:
+    """The path of each sample file, and the paths to give to the audit.
+
+    Samples may share a name, so a repeat goes into the next numbered folder. Files that came in a folder
+    are given as that folder.
+    """
+    seen: Counter[str] = Counter()
+    files, given = [], []
+    for name in names:
+        root = folder / str(seen[name])
+        seen[name] += 1
+        files.append(root / name)
+        given.append(root / PurePosixPath(name).parts[0])
+    return files, list(dict.fromkeys(given))

@@ -1,0 +1,163 @@
+"""One attempt at an audit: fetch its files, run it, store its results, record how it ended."""
+
+import logging
+import os
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from halfcheck.service.audit import AuditOptions, CannotRunError, HalfcheckError
+from halfcheck.service.jobs.backend import Backend
+from halfcheck.service.jobs.files import place_inputs
+from halfcheck.service.jobs.queue import Attempt, Job
+from halfcheck.service.jobs.supervisor import InterruptedAttemptError, run_child
+from halfcheck.service.storage.audits import REPORT_FILE, results_prefix
+from halfcheck.service.storage.errors import OUTAGES, first_line, is_disk_full
+from halfcheck.service.storage.uploads import upload_key
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_PROGRESS_SECONDS = 0.5
+
+
+class _Unwanted(Exception):
+    """The audit was cancelled, deleted, or given to another worker."""
+
+
+class _Stopping(Exception):
+    """The worker is shutting down."""
+
+
+class Runner:
+    def __init__(self, backend: Backend, attempt: Attempt, stopping: threading.Event) -> None:
+        self._backend = backend
+        self._attempt = attempt
+        self._stopping = stopping
+        self._results = results_prefix(attempt.audit_id, attempt.number)
+        self._step = ("Fetching the files", 0.0)
+        self._unwanted = threading.Event()
+
+    def run(self) -> None:
+        # A worker that stops during an outage can record nothing; housekeeping then finds the attempt.
+        with suppress(_Stopping):
+            if job := self._persist(lambda: self._backend.queue.claim(self._attempt)):
+                log.info("Audit %s: attempt %d started", self._attempt.audit_id, self._attempt.number)
+                if not self._run_and_record(job):
+                    with suppress(*OUTAGES):
+                        self._backend.blobs.delete_folder(self._results)
+
+    def _run_and_record(self, job: Job) -> bool:
+        """Whether this attempt's results became the audit's."""
+        queue, attempt = self._backend.queue, self._attempt
+        try:
+            results = self._run_with_progress(job)
+        except _Unwanted:
+            log.info("Audit %s: no longer wanted", attempt.audit_id)
+        except _Stopping:
+            log.info("Audit %s: handed back", attempt.audit_id)
+            self._persist(lambda: queue.requeue(attempt))
+        except HalfcheckError as error:
+            failure = type(error)(self._without_paths(str(error)))
+            log.info("Audit %s: failed: %r", attempt.audit_id, str(failure))
+            self._persist(lambda: queue.fail(attempt, failure))
+        except InterruptedAttemptError as error:
+            self._retry(str(error), delay=0)
+        except OUTAGES as error:
+            log.warning("Audit %s: %s", attempt.audit_id, first_line(error))
+            cause = "the worker's disk was full" if is_disk_full(error) else "the worker's storage failed"
+            self._retry(cause, delay=self._backend.settings.worker_timeout)
+        else:
+            log.info("Audit %s: %s", attempt.audit_id, results["verdict"])
+            return self._persist(lambda: queue.finish(attempt, results))
+        return False
+
+    def _run_with_progress(self, job: Job) -> dict[str, Any]:
+        ended = threading.Event()
+        # In a thread of its own, so that a slow database cannot hold up the checks on time and memory.
+        reporter = threading.Thread(target=self._report_progress, args=(ended,), daemon=True)
+        reporter.start()
+        try:
+            with tempfile.TemporaryDirectory(prefix="job", dir=self._backend.scratch.path) as name:
+                folder = Path(name)
+                results = run_child(self._fetch(job, folder), folder, self._backend.settings, self._watch)
+                self._watch("Storing the results", self._step[1])
+                files = self._store(folder / "results")
+        finally:
+            ended.set()
+        return {**results, "files": files, "result_size": sum(file["size"] for file in files)}
+
+    def _fetch(self, job: Job, folder: Path) -> dict[str, Any]:
+        """Lay the files out under their own names, and return the child's request."""
+        # The model has a folder to itself, because its external data may name any file in that folder.
+        model_files = [folder / "model" / file.name for file in job.model]
+        input_files, inputs = place_inputs([file.name for file in job.inputs], folder / "inputs")
+        for file, path in zip([*job.model, *job.inputs], [*model_files, *input_files], strict=True):
+            self._watch(*self._step)
+            if not self._backend.blobs.exists(upload_key(file.sha256)):
+                raise CannotRunError(
+                    f"{file.name} is not in the worker's file store; is it the server's store?"
+                )
+            self._backend.blobs.download(upload_key(file.sha256), path)
+        results = folder / "results"
+        (results / "fixed").mkdir(parents=True)
+        options = AuditOptions(
+            **job.settings.model_dump(),
+            inputs=inputs,
+            fixed=results / "fixed" / job.fixed_name,
+            reproducers=results / "reproducers",
+        )
+        return {
+            "task": "audit",
+            "model": str(model_files[0]),
+            "options": options.model_dump(mode="json"),
+            "policy": job.policy,
+            "report": str(results / REPORT_FILE),
+        }
+
+    def _store(self, folder: Path) -> list[dict[str, Any]]:
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        for index, path in enumerate(paths):
+            with path.open("rb") as file:
+                self._backend.blobs.put(f"{self._results}/{index}", file)
+        return [{"name": path.relative_to(folder).as_posix(), "size": path.stat().st_size} for path in paths]
+
+    def _watch(self, stage: str, progress: float) -> None:
+        self._step = (stage, progress)
+        if self._unwanted.is_set():
+            raise _Unwanted
+        if self._stopping.is_set():
+            raise _Stopping
+
+    def _report_progress(self, ended: threading.Event) -> None:
+        while not ended.is_set():
+            # The audit goes on while the database is away.
+            with suppress(*OUTAGES):
+                if not self._backend.queue.report_progress(self._attempt, *self._step):
+                    self._unwanted.set()
+            ended.wait(_PROGRESS_SECONDS)
+
+    def _retry(self, cause: str, *, delay: float) -> None:
+        log.warning("Audit %s: interrupted, because %s", self._attempt.audit_id, cause)
+        self._persist(lambda: self._backend.queue.retry(self._attempt, cause, delay=delay))
+
+    def _persist(self, write: Callable[[], T]) -> T:
+        """Repeat a write until the database takes it."""
+        while True:
+            try:
+                return write()
+            except OUTAGES as error:
+                log.warning("Waiting for the database: %s", first_line(error))
+                if self._stopping.is_set():
+                    raise _Stopping from error
+                time.sleep(1)
+
+    def _without_paths(self, sentence: str) -> str:
+        """Name files as their owner does, not by where the worker put them."""
+        folder = re.escape(f"{self._backend.scratch.path}{os.sep}")
+        return re.sub(folder + r"job\w+[/\\](model[/\\]|inputs[/\\]\d+[/\\])?", "", sentence)

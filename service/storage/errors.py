@@ -1,0 +1,44 @@
+"""Why the service refuses a request. The API gives each kind its HTTP status."""
+
+import errno
+
+from obstore.exceptions import BaseError as BlobError
+from sqlalchemy.exc import OperationalError, TimeoutError
+
+from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
+
+OUTAGES = (OperationalError, TimeoutError, BlobError, OSError)
+"""The database, the file store or a disk failed. The same call may work later."""
+
+
+class NotFoundError(UnusableInputError):
+    pass
+
+
+class WrongStateError(UnusableInputError):
+    """The audit has not reached, or has passed, the state that the request needs."""
+
+
+class TooLargeError(CannotRunError):
+    pass
+
+
+class QueueFullError(CannotRunError):
+    pass
+
+
+class DeviceMissingError(CannotRunError):
+    pass
+
+
+def is_disk_full(error: BaseException) -> bool:
+    # obstore and the database drivers pass the cause on as text only.
+    phrases = ("No space left on device", "disk is full")
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(
+        phrase in str(error) for phrase in phrases
+    )
+
+
+def first_line(error: BaseException) -> str:
+    """The cause without the SQL or the request that the libraries append."""
+    return str(getattr(error, "orig", error)).strip().partition("\n")[0]

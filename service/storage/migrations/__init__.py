@@ -1,0 +1,1 @@
+"""Alembic's scripts. Every process applies them when it starts."""

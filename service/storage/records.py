@@ -1,0 +1,64 @@
+"""The records that the REST API serves. The client imports them, so they need only pydantic."""
+
+from datetime import datetime
+from typing import Literal
+
+from halfcheck.service.audit.options import AuditSettings
+from halfcheck.service.audit.report import Verdict
+from halfcheck.service.audit.report.base import Record
+
+Status = Literal["queued", "running", "done", "failed", "cancelled"]
+UNFINISHED: tuple[Status, ...] = ("queued", "running")
+
+
+class Upload(Record):
+    sha256: str
+    size: int
+
+
+class ResultFile(Record):
+    name: str
+    """A relative path: `report.json`, `fixed/NAME`, `fixed/NAME.data` or `reproducers/FOLDER/NAME`."""
+    size: int
+
+
+class Audit(Record):
+    id: str
+    status: Status
+    model_name: str
+    settings: AuditSettings
+    stage: str | None
+    """What a running audit is doing."""
+    progress: float
+    """From 0 to 1."""
+    waiting: str | None = None
+    """Set while no running worker can take this queued audit; it says what is missing."""
+    interruptions: int
+    """How often the audit was started again because its worker or its process was lost."""
+    verdict: Verdict | None
+    error: float | None
+    """The original's largest output error in half precision."""
+    summary: str | None
+    """The verdict in one sentence."""
+    failure: str | None
+    """Why the audit failed, in one sentence."""
+    exit_status: int | None
+    """What `halfcheck audit` would exit with: 0 or 1 by the gate when done, 2 or 3 when failed."""
+    files: list[ResultFile]
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+    @property
+    def finished(self) -> bool:
+        return self.status not in UNFINISHED
+
+    def files_in(self, folder: str) -> list[ResultFile]:
+        return [file for file in self.files if file.name.startswith(f"{folder}/")]
+
+
+class AuditPage(Record):
+    items: list[Audit]
+    """Newest first."""
+    total: int
+    """How many audits match, over all pages."""

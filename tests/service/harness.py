@@ -1,0 +1,148 @@
+"""Starts real `halfcheck` processes on loopback, and stands in for a worker where no model need run."""
+
+import io
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from halfcheck.service.jobs.queue import Attempt
+from halfcheck.service.jobs.submission import Part, submit
+from halfcheck.service.storage.audits import REPORT_FILE, results_prefix
+
+PATIENCE = 240
+HALFCHECK = [sys.executable, "-m", "halfcheck.service.cli"]
+
+
+def wait_for(condition, what, patience=PATIENCE):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.1)
+    return value
+
+
+def clean_environment():
+    """Without the developer's own database, bucket or credentials."""
+    return {
+        name: value for name, value in os.environ.items() if not name.startswith(("HALFCHECK_", "AWS_", "PG"))
+    }
+
+
+class Process:
+    """A `halfcheck` command that keeps running, with its output in `log_path`."""
+
+    def __init__(self, log_path, *arguments, env=None):
+        self.log_path = Path(log_path)
+        with self.log_path.open("wb") as log:
+            self.popen = subprocess.Popen(
+                [*HALFCHECK, *map(str, arguments)],
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env=clean_environment() | (env or {}),
+            )
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def wait_for_log(self, pattern):
+        def found():
+            ended = self.popen.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, self.log
+            return match
+
+        return wait_for(found, f"{pattern!r} in {self.log_path}")
+
+    def audit_process(self):
+        """The child that runs an audit, or None."""
+        for child in psutil.Process(self.popen.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                if "halfcheck.service.jobs.child" in child.cmdline():
+                    return child
+        return None
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
+
+    def stop(self):
+        self.popen.terminate()
+        return self.popen.wait(PATIENCE)
+
+
+class Server(Process):
+    """`halfcheck serve` on a free port. `http` is a client for it."""
+
+    def __init__(self, log_path, *arguments, env=None):
+        super().__init__(log_path, "serve", "--port", 0, *arguments, env=env)
+        try:
+            self.url = self.wait_for_log(r"serving at (\S+)\n")[1]
+        except BaseException:
+            self.kill()
+            raise
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+
+    def submit(self, model, *inputs, **fields):
+        """The id of a new audit of these files."""
+        parts = [("model", model), *(("inputs", path) for path in inputs)]
+        files = [(field, (path.name, path.read_bytes())) for field, path in parts]
+        response = self.http.post("/api/v1/audits", files=files, data={"device": "none", **fields})
+        assert response.status_code == 202, response.text
+        return response.json()["id"]
+
+    def audit(self, audit_id):
+        return self.http.get(f"/api/v1/audits/{audit_id}").raise_for_status().json()
+
+    def wait_until(self, audit_id, *statuses):
+        """The audit, once it has one of `statuses`; by default, once it has ended."""
+        ends = ("done", "failed", "cancelled")
+        audit = wait_for(
+            lambda: (audit := self.audit(audit_id))["status"] in statuses + ends and audit,
+            f"audit {audit_id} to be {statuses or ends}; see {self.log_path}",
+        )
+        assert audit["status"] in (statuses or ends), f"{audit}\n{self.log}"
+        return audit
+
+
+@contextmanager
+def running_server(folder, *arguments, env=None):
+    """A server with its data and its log in `folder`."""
+    server = Server(folder / "server.log", "--data-dir", folder / "data", *arguments, env=env)
+    try:
+        yield server
+    finally:
+        server.http.close()
+        server.kill()
+
+
+def store_queued(backend, name="model.onnx", content=b"not read", **options):
+    """The id of an audit that waits, as long as no worker runs."""
+    return submit(backend, [Part(name, io.BytesIO(content))], **options).id
+
+
+def store_done(backend, report, files=None, **options):
+    """The id of an audit that ended with `report`. `files` maps names like `fixed/m.onnx` to bytes."""
+    attempt = Attempt(store_queued(backend, report.model.name, **options), 1)
+    contents = {**(files or {}), REPORT_FILE: report.model_dump_json().encode()}
+    backend.queue.claim(attempt)
+    for index, content in enumerate(contents.values()):
+        backend.blobs.put(f"{results_prefix(attempt.audit_id, 1)}/{index}", io.BytesIO(content))
+    results = {
+        "verdict": report.verdict,
+        "error": report.error,
+        "summary": report.summary,
+        "exit_status": int(report.verdict != "safe"),
+        "files": [{"name": name, "size": len(content)} for name, content in contents.items()],
+        "result_size": sum(map(len, contents.values())),
+    }
+    backend.queue.finish(attempt, results)
+    return attempt.audit_id
