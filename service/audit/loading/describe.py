@@ -1,5 +1,6 @@
 """What a report says about the model itself."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import onnx_ir as ir
@@ -34,6 +35,21 @@ def declared_shape(value: ir.Value) -> list[int | str | None] | None:
     return [dim if isinstance(dim, int) else dim.value for dim in value.shape]
 
 
+def is_sequence(value: ir.Value) -> bool:
+    type_ = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
+    return isinstance(type_, ir.SequenceType)
+
+
+def element_type(value: ir.Value) -> ir.DataType:
+    """Of an input: loading refuses an input that has none."""
+    assert value.dtype is not None
+    return value.dtype
+
+
+def shape_text(shape: Sequence[int | str | None]) -> str:
+    return f"[{', '.join('?' if dim is None else str(dim) for dim in shape)}]"
+
+
 def dtype_name(dtype: ir.DataType) -> str:
     return "string" if dtype == ir.DataType.STRING else str(dtype.numpy().name)
 
@@ -57,6 +73,8 @@ def _type_name(type_: ir.TypeProtocol | ir.DataType | None) -> str:
         return "unknown"
     if isinstance(type_, ir.DataType):
         return dtype_name(type_)
-    if isinstance(type_, ir.SequenceType | ir.OptionalType):
-        return f"{'sequence' if isinstance(type_, ir.SequenceType) else 'optional'}({_type_name(type_.elem_type)})"
+    if isinstance(type_, ir.SequenceType):
+        return f"sequence({_type_name(type_.elem_type)})"
+    if isinstance(type_, ir.OptionalType):
+        return f"optional({_type_name(type_.elem_type)})"
     return dtype_name(type_.dtype)

@@ -1,24 +1,177 @@
-"""Converts a prepared protobuf to `onnx_ir`, with the type and shape of every value that has one."""
+"""Converts a prepared protobuf to `onnx_ir`, with the type and shape of every value that has one.
+
+What the file says about inner values and outputs may be stale, so it is only the last resort. The
+cheapest inference goes first: onnx's own, then the symbolic one, then the ops' type constraints.
+"""
+
+import contextlib
+from collections.abc import Iterator
 
 import onnx
 import onnx_ir as ir
 
+from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.loading.describe import declared_shape, shape_text
 from halfcheck.service.audit.loading.protos import all_graphs
+from halfcheck.service.audit.loading.reshapes import hint_reshapes
+from halfcheck.service.audit.loading.signatures import type_outputs
+
+# Rewrites of these ops, and of reductions, need the rank of their input.
+_NEED_RANK = {
+    "BatchNormalization",
+    "Conv",
+    "Gemm",
+    "LogSoftmax",
+    "LpNormalization",
+    "LRN",
+    "MatMul",
+    "Softmax",
+}
 
 
 def typed_model(proto: onnx.ModelProto, tensors: dict[str, ir.TensorProtocol]) -> tuple[ir.Model, list[str]]:
-    for graph in all_graphs(proto.graph):
-        del graph.value_info[:]
-    model = ir.from_proto(onnx.shape_inference.infer_shapes(proto, data_prop=True))
+    """`tensors` holds the data of every initializer. Returns the model and notes."""
+    _check_inputs(proto.graph)
+    declared = _take_declarations(proto)
+    inferred = _infer_with_onnx(proto)
+    if hint_reshapes(inferred, proto):
+        inferred = _infer_with_onnx(proto)
+    model = ir.from_proto(inferred)
     for graph in model.graphs():
         for name, value in graph.initializers.items():
             value.const_value = tensors[name]
-    if any(
-        value.type is None or value.shape is None
-        for node in model.graph.all_nodes()
-        for value in node.outputs
-    ):
-        from onnx_shape_inference import infer_symbolic_shapes
 
-        infer_symbolic_shapes(model, warn_on_missing=False)
-    return model, []
+    nodes = list(model.graph.all_nodes())
+    if any(map(_lacks_something_needed, nodes)):
+        _infer_symbolically(model)
+        _type_the_rest(model.graph, declared, model.opset_imports)
+    return model, _restore_outputs(model, declared)
+
+
+def _check_inputs(graph: onnx.GraphProto) -> None:
+    for value in graph.input:
+        if _is_map(value.type):
+            raise UnusableInputError(f"The input '{value.name}' is a map, and only tensors can be audited.")
+        if ir.serde.deserialize_type_proto_for_type(value.type) is None or (
+            value.type.HasField("tensor_type") and not value.type.tensor_type.elem_type
+        ):
+            raise UnusableInputError(f"The model is broken: its input '{value.name}' has no type.")
+    for value in graph.output:
+        if _is_map(value.type):
+            raise UnusableInputError(
+                f"The output '{value.name}' holds maps, and only tensors can be audited: "
+                "export the model without ZipMap."
+            )
+
+
+def _is_map(type_: onnx.TypeProto) -> bool:
+    return type_.HasField("map_type") or type_.sequence_type.elem_type.HasField("map_type")
+
+
+def _take_declarations(proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
+    """Remove the declared types of everything that a node produces, and return them by name."""
+    declared = {}
+    for graph in all_graphs(proto.graph):
+        inputs = {value.name: value for value in graph.input}
+        for value in (*graph.input, *graph.output):
+            for dim in value.type.tensor_type.shape.dim:
+                # Some exporters' ways to say "any size", which would otherwise read as one shared size.
+                if dim.dim_value < 0 or dim.dim_param in ("?", "-1", "None"):
+                    dim.Clear()
+        for value in (*graph.value_info, *graph.output):
+            if value.HasField("type"):
+                declared[value.name] = onnx.TypeProto()
+                declared[value.name].CopyFrom(value.type)
+        del graph.value_info[:]
+        constants = {tensor.name: tensor for tensor in graph.initializer}
+        for value in graph.output:
+            value.ClearField("type")
+            if value.name in inputs:
+                value.type.CopyFrom(inputs[value.name].type)
+            elif (tensor := constants.get(value.name)) is not None:
+                value.type.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
+    return declared
+
+
+def _infer_with_onnx(proto: onnx.ModelProto) -> onnx.ModelProto:
+    for propagate_data in (True, False):
+        with contextlib.suppress(
+            onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError
+        ):
+            return onnx.shape_inference.infer_shapes(proto, data_prop=propagate_data)
+    return proto
+
+
+def _lacks_something_needed(node: ir.Node) -> bool:
+    if any(value.name and value.type is None for value in node.outputs):
+        return True
+    needs_rank = node.op_type in _NEED_RANK or node.op_type.startswith("Reduce")
+    return needs_rank and any(value is not None and value.shape is None for value in node.inputs[:1])
+
+
+def _values(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from graph.inputs
+        for node in graph:
+            yield from node.outputs
+
+
+def _infer_symbolically(model: ir.Model) -> None:
+    """Fill in what onnx left unknown, and change nothing else."""
+    # Imported late: with sympy it takes longer than loading most models.
+    from onnx_shape_inference import infer_symbolic_shapes
+
+    before = {
+        value: (value.type, None if value.shape is None else value.shape.copy()) for value in _values(model)
+    }
+    input_dims = {dim for value in model.graph.inputs for dim in declared_shape(value) or []}
+    # It raises on nodes that it misjudges, too. What it found up to there stands.
+    with contextlib.suppress(Exception):
+        infer_symbolic_shapes(model, warn_on_missing=False, adopt_declared_symbols=False)
+    for value, (type_, shape) in before.items():
+        value.type = type_ or value.type
+        if shape is None and value.producer() is not None and (found := declared_shape(value)) is not None:
+            # ONNX Runtime takes dimensions of one name to be equal, so only the user's names are kept.
+            shape = ir.Shape([dim if isinstance(dim, int) or dim in input_dims else None for dim in found])
+        value.shape = shape
+
+
+def _type_the_rest(graph: ir.Graph, declared: dict[str, onnx.TypeProto], opsets: dict[str, int]) -> None:
+    for node in graph:
+        for attribute in node.attributes.values():
+            if attribute.type == ir.AttributeType.GRAPH:
+                _type_the_rest(attribute.as_graph(), declared, opsets)
+        if any(value.name and value.type is None for value in node.outputs):
+            type_outputs(node, opsets[node.domain])
+        for value in node.outputs:
+            if value.type is None and value.name in declared:
+                value.type = ir.serde.deserialize_type_proto_for_type(declared[value.name])
+
+
+def _restore_outputs(model: ir.Model, declared: dict[str, onnx.TypeProto]) -> list[str]:
+    """Give the model's outputs their declared shapes again, unless they cannot be right."""
+    notes = []
+    input_dims = {
+        dim for value in model.graph.inputs for dim in declared_shape(value) or [] if isinstance(dim, str)
+    }
+    for value in model.graph.outputs:
+        if value.name not in declared or value.is_graph_input():
+            continue
+        stated = ir.serde.deserialize_value_info_proto(onnx.ValueInfoProto(type=declared[value.name]), None)
+        if stated.dtype and value.dtype and stated.dtype != value.dtype:
+            notes.append(f"The output '{value.name}' is declared as {stated.dtype} but is {value.dtype}.")
+        said, found = declared_shape(stated), declared_shape(value)
+        if said is not None and found is not None and _contradicts(said, found, input_dims):
+            notes.append(
+                f"The output '{value.name}' is declared as {shape_text(said)} but is {shape_text(found)}."
+            )
+        elif said is not None:
+            value.shape = stated.shape
+    return notes
+
+
+def _contradicts(said: list[int | str | None], found: list[int | str | None], input_dims: set[str]) -> bool:
+    return len(said) != len(found) or any(
+        isinstance(one, int) and one != other and (isinstance(other, int) or other in input_dims)
+        for one, other in zip(said, found, strict=True)
+    )

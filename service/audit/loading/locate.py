@@ -1,19 +1,67 @@
-"""Finds the model in a file, a folder or a zip archive, and decides which files it may read."""
+"""Finds the model in a file, a folder or a zip archive, and the external data that it may read."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.loading.files import files_in, listing, reading, relative_parts, shown, unpacked
+from halfcheck.service.audit.loading.recognize import is_lfs_pointer, is_zip, recognize
+
 
 @contextmanager
 def model_file(path: Path) -> Iterator[Path]:
-    yield path
+    """The model's file, which exists until the block ends."""
+    with reading(path):
+        if path.is_dir():
+            yield _only_model(path, path)
+        elif is_zip(path) and not recognize(path):
+            with unpacked(path) as folder:
+                yield _only_model(folder, path)
+        else:
+            yield path
 
 
-def may_read(model: Path, file: Path) -> bool:
-    return file.resolve().is_relative_to(model.parent.resolve())
+def _only_model(folder: Path, given: Path) -> Path:
+    models = [file for file in files_in(folder) if file.suffix.lower() == ".onnx"]
+    if not models:
+        raise UnusableInputError(f"{shown(given)} holds no .onnx file.")
+    if len(models) > 1:
+        names = listing([file.relative_to(folder).as_posix() for file in models])
+        raise UnusableInputError(f"{shown(given)} holds {len(models)} models ({names}): give one of them.")
+    return models[0]
 
 
-def is_lfs_pointer(file: Path) -> bool:
-    with file.open("rb") as stream:
-        return stream.read(64).startswith(b"version https://git-lfs")
+def external_file(model: Path, location: str) -> Path:
+    """The file that `model` means by `location`, if it is the model's own."""
+    parts = relative_parts(location)
+    # The second folder differs when the model is a link, such as `latest.onnx`.
+    for folder in (model.parent, model.resolve().parent):
+        file = folder.joinpath(*parts or ())
+        if parts is not None and not file.is_file():
+            continue
+        if parts is None or not any(file.resolve().is_relative_to(root) for root in _own_folders(folder)):
+            raise UnusableInputError(
+                f"The model's external data {shown(Path(location))} lies outside the model's folder, "
+                "so it is not read."
+            )
+        if is_lfs_pointer(file):
+            raise UnusableInputError(
+                f"The external data file '{location}' is a Git LFS pointer: fetch it with `git lfs pull`."
+            )
+        return file
+    raise UnusableInputError(
+        f"The model needs the external data file '{location}', which is missing: "
+        f"keep it beside {shown(model)}, and upload both."
+    )
+
+
+def _own_folders(folder: Path) -> Iterator[Path]:
+    folder = folder.resolve()
+    yield folder
+    # In a Hugging Face cache, CACHE/REPOSITORY/snapshots/REVISION/ holds only links. They lead to
+    # REPOSITORY/blobs/, and from there on to CACHE/blobs/ if repositories share their files.
+    for parent in folder.parents:
+        if parent.name == "snapshots":
+            yield parent.parent / "blobs"
+            yield parent.parent.parent / "blobs"

@@ -32,8 +32,6 @@ def _version(node: onnx.NodeProto, opset: int) -> int | None:
 def check_opsets(model: onnx.ModelProto) -> list[str]:
     """Leave `model` with one runnable opset for each domain that it uses. Returns notes."""
     declared = {entry.domain: entry.version for entry in model.opset_import}
-    if not declared:
-        raise UnusableInputError("The model declares no opset, so its file is incomplete or damaged.")
     examples: dict[tuple[str, str], onnx.NodeProto] = {}
     for node in all_nodes(model.graph):
         examples.setdefault((node.domain, node.op_type), node)

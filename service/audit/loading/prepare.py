@@ -28,7 +28,9 @@ _FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
 
 def prepare(model: onnx.ModelProto) -> list[str]:
     """Name and sort the nodes, make value names unique and lift constants. Returns notes."""
-    notes = _name_nodes(model.graph)
+    nodes = list(all_nodes(model.graph))
+    node_names = Names(node.name for node in nodes if node.name)
+    notes = _name_nodes(nodes, node_names)
     graphs = list(all_graphs(model.graph))
     for graph in graphs:
         _densify_initializers(graph)
@@ -48,12 +50,11 @@ def prepare(model: onnx.ModelProto) -> list[str]:
     for graph in all_graphs(model.graph):
         graph.name = graph.name or "graph"
         _lift_constants(graph, names)
+        _produce_outputs(graph, names, node_names)
     return notes
 
 
-def _name_nodes(graph: onnx.GraphProto) -> list[str]:
-    nodes = list(all_nodes(graph))
-    names = Names(node.name for node in nodes if node.name)
+def _name_nodes(nodes: list[onnx.NodeProto], names: Names) -> list[str]:
     renamed = []
     for node in nodes:
         name = names.claim(node.name) if node.name else names.fresh(label(node))
@@ -168,9 +169,17 @@ def _lift_constants(graph: onnx.GraphProto, names: Names) -> None:
         replace_nodes(graph, kept)
 
 
+def _produce_outputs(graph: onnx.GraphProto, names: Names, node_names: Names) -> None:
+    """A subgraph may not return a value of an outer graph as it is."""
+    own = set(defined_values(graph))
+    for output in graph.output:
+        if output.name not in own:
+            source, output.name = output.name, names.fresh(output.name)
+            node = graph.node.add(op_type="Identity", input=[source], output=[output.name])
+            node.name = node_names.fresh(label(node))
+
+
 def _constant_value(node: onnx.NodeProto) -> onnx.TensorProto:
-    if len(node.attribute) != 1 or len(node.output) != 1:
-        raise UnusableInputError(f"The model is broken: Constant node '{node.name}' needs exactly one value.")
     attribute = node.attribute[0]
     if attribute.name == "value":
         return attribute.t

@@ -3,8 +3,7 @@
 import math
 import mmap
 from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,11 +11,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from halfcheck.service.audit.errors import UnusableInputError
-from halfcheck.service.audit.loading.locate import is_lfs_pointer, may_read
+from halfcheck.service.audit.loading.locate import external_file
 from halfcheck.service.audit.loading.protos import all_graphs
 from halfcheck.service.audit.loading.wire import OWN_FILE, SMALL_BYTES
 
 _INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+# Each map holds a file open. Some models have a file per weight, and macOS allows 256 open files.
+_MAX_MAPPED_FILES = 128
 
 
 class Weights:
@@ -59,8 +60,8 @@ class Weights:
             proto.ClearField("data_location")
 
     def _tensor(self, proto: onnx.TensorProto) -> ir.TensorProtocol:
-        dtype, shape = ir.DataType(proto.data_type), tuple(proto.dims)
         try:
+            dtype, shape = ir.DataType(proto.data_type), tuple(proto.dims)
             if dtype == ir.DataType.STRING:
                 return ir.StringTensor(list(proto.string_data), shape=ir.Shape(shape), name=proto.name)
             if not _is_external(proto):
@@ -88,8 +89,8 @@ class Weights:
                 f"and the weight '{proto.name}' ends at {offset + size:,}."
             )
         # Kernels need aligned elements, which offsets inside a protobuf seldom give.
-        data: NDArray[Any]
-        if location == OWN_FILE or not size or offset % math.ceil(ir.DataType(proto.data_type).itemsize):
+        aligned = location != OWN_FILE and offset % math.ceil(ir.DataType(proto.data_type).itemsize) == 0
+        if not aligned or not size or (file not in self._maps and len(self._maps) >= _MAX_MAPPED_FILES):
             data = np.fromfile(file, np.uint8, size, offset=offset)
             data.flags.writeable = False
             return data
@@ -99,31 +100,9 @@ class Weights:
         return np.frombuffer(self._maps[file], np.uint8, size, offset)
 
     def _find(self, location: str) -> Path:
-        if location in self._files:
-            return self._files[location]
-        # Windows' rules split on both kinds of slash, and know drives.
-        relative = PureWindowsPath(location)
-        file = self._model_file.parent.joinpath(*relative.parts)
-        if (
-            relative.anchor
-            or ".." in relative.parts
-            or "\0" in location
-            or not may_read(self._model_file, file)
-        ):
-            raise UnusableInputError(
-                f"The model's external data '{location}' lies outside the model's folder, so it is not read."
-            )
-        if not file.is_file():
-            raise UnusableInputError(
-                f"The model needs the external data file '{location}', which is missing: "
-                f"keep it beside '{self._model_file.name}', or upload both."
-            )
-        if is_lfs_pointer(file):
-            raise UnusableInputError(
-                f"The external data file '{location}' is a Git LFS pointer: fetch it with `git lfs pull`."
-            )
-        self._files[location] = file
-        return file
+        if location not in self._files:
+            self._files[location] = external_file(self._model_file, location)
+        return self._files[location]
 
 
 def _is_external(proto: onnx.TensorProto) -> bool:
@@ -161,5 +140,5 @@ def _attribute_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
 
 def _damaged(proto: onnx.TensorProto) -> UnusableInputError:
     return UnusableInputError(
-        f"The model is damaged: the data of '{proto.name}' does not fit its type and shape {list(proto.dims)}."
+        f"The model is damaged: the data of '{proto.name}' does not fit its type and shape."
     )
