@@ -1,0 +1,109 @@
+"""Writes each benchmark model as one fp32 ONNX file."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks import models_sources as sources
+
+Feeds = dict[str, np.ndarray]
+
+_TEXT_AXES = {0: "batch", 1: "sequence"}
+
+
+class _Encoder(torch.nn.Module):
+    def __init__(self, encoder: torch.nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.encoder(*inputs).last_hidden_state
+
+
+class _Classifier(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+        return self.model(pixel_values).logits
+
+
+class _Decoder(torch.nn.Module):
+    """Builds the additive causal mask itself, because the library's way of building it cannot be traced."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        positions = torch.arange(input_ids.shape[1])
+        visible = (positions[None, :] <= positions[:, None]) & attention_mask[:, None, None, :].bool()
+        mask = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+        return self.model(
+            input_ids, attention_mask=mask, position_ids=positions[None], use_cache=False
+        ).logits
+
+
+def _pretrained(kind: Any, repository: str) -> Any:
+    return kind.from_pretrained(repository, attn_implementation="eager", dtype=torch.float32)
+
+
+def _export(module: torch.nn.Module, path: Path, example: Feeds, output: str, **options: Any) -> None:
+    inputs = tuple(torch.from_numpy(array) for array in example.values())
+    with torch.no_grad():
+        torch.onnx.export(
+            module.eval(), inputs, path, input_names=list(example), output_names=[output], **options
+        )
+
+
+def _trace(
+    module: torch.nn.Module, path: Path, example: Feeds, output: str, axes: dict[int, str], **options: Any
+) -> None:
+    dynamic_axes = dict.fromkeys([*example, output], axes)
+    _export(
+        module, path, example, output, dynamo=False, opset_version=17, dynamic_axes=dynamic_axes, **options
+    )
+
+
+def _flan_t5(path: Path, example: Feeds) -> None:
+    encoder = _pretrained(transformers.T5EncoderModel, sources.FLAN_T5).encoder
+    _trace(_Encoder(encoder), path, example, "last_hidden_state", _TEXT_AXES)
+
+
+def _smollm2(path: Path, example: Feeds) -> None:
+    model = _pretrained(transformers.AutoModelForCausalLM, sources.SMOLLM2)
+    _trace(_Decoder(model), path, example, "logits", _TEXT_AXES)
+
+
+def _distilgpt2(path: Path, example: Feeds) -> None:
+    model = _pretrained(transformers.AutoModelForCausalLM, sources.DISTILGPT2)
+    shapes = dict.fromkeys(example, _TEXT_AXES)
+    _export(_Decoder(model), path, example, "logits", dynamo=True, dynamic_shapes=shapes, external_data=False)
+
+
+def _resnet50(path: Path, example: Feeds) -> None:
+    model = _pretrained(transformers.ResNetForImageClassification, sources.RESNET50)
+    # Without constant folding, BatchNormalization stays apart from its convolution.
+    _trace(_Classifier(model), path, example, "logits", {0: "batch"}, do_constant_folding=False)
+
+
+def _whisper(path: Path, example: Feeds) -> None:
+    encoder = _pretrained(transformers.WhisperModel, sources.WHISPER).encoder
+    _trace(_Encoder(encoder), path, example, "last_hidden_state", {0: "batch"})
+
+
+EXPORTERS: dict[str, Callable[[Path, Feeds], object]] = {
+    "minilm": lambda path, _: shutil.copyfile(sources.minilm_file(), path),
+    "flan-t5": _flan_t5,
+    "smollm2": _smollm2,
+    "distilgpt2": _distilgpt2,
+    "resnet50": _resnet50,
+    "whisper": _whisper,
+    "piper": lambda path, _: shutil.copyfile(sources.piper_file(), path),
+}
