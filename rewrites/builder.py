@@ -8,34 +8,18 @@ import numpy.typing as npt
 import onnx
 import onnx_ir as ir
 
+from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.provenance import inherit_origin
 
 RULE_KEY = "halfcheck.rule"
 """Node metadata: the rule that made the node."""
+KEEP_FP32_KEY = "halfcheck.keep_fp32"
+"""Node metadata: present on a node that a conversion to fp16 must leave in fp32."""
 
 _AXES_INPUT_SINCE = {"ReduceSum": 13, "Squeeze": 13, "Unsqueeze": 13}
 _OTHER_AXES_INPUTS_SINCE = 18
 # Shape inference reads only shapes and axes; copying weights for it would be waste.
 _LONGEST_SHAPE = 64
-
-
-class Names:
-    """Hands out names that nothing in a graph or its subgraphs has."""
-
-    def __init__(self, graph: ir.Graph) -> None:
-        self._taken: set[str | None] = set()
-        for scope in (graph, *graph.subgraphs()):
-            self._taken.update(scope.initializers, (value.name for value in scope.inputs))
-            for node in scope:
-                self._taken.update([node.name], (value.name for value in node.outputs))
-
-    def claim(self, wanted: str) -> str:
-        name, count = wanted, 1
-        while name in self._taken:
-            count += 1
-            name = f"{wanted}_{count}"
-        self._taken.add(name)
-        return name
 
 
 class Builder:
@@ -74,7 +58,7 @@ class Builder:
         dtype = [value.dtype for value in inputs if isinstance(value, ir.Value)][-1]
         operands = [self._operand(value, dtype) for value in inputs]
         name = self._name(op_type)
-        output = ir.Value(name=self._names.claim(f"{name}_output"))
+        output = ir.Value(name=self._names.fresh(f"{name}_output"))
         node = ir.node(op_type, operands, attributes, outputs=[output], name=name)
         inherit_origin(node, self._root)
         node.metadata_props[RULE_KEY] = self._rule
@@ -102,8 +86,14 @@ class Builder:
         """`node` again, on other inputs and with `attributes` changed."""
         return self.op(node.op_type, *inputs, **{**node.attributes, **attributes})
 
+    def with_floor(self, node: ir.Node, x: ir.Value, floor: float) -> ir.Value:
+        """The Max or Clip `node` of `x` again, with another lower bound."""
+        if "min" in node.attributes:
+            return self.like(node, [x], min=floor)
+        return self.like(node, [x, self.constant(floor, x.dtype), *node.inputs[2:]])
+
     def _name(self, part: str) -> str:
-        return self._names.claim(f"{self._root.name or self._root.op_type}/{self._rule}/{part}")
+        return self._names.fresh(f"{self._root.name or self._root.op_type}/{self._rule}/{part}")
 
     def _operand(self, value: ir.Value | float | None, dtype: ir.DataType | None) -> ir.Value | None:
         if isinstance(value, ir.Value):

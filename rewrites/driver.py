@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from halfcheck.rewrites.builder import RULE_KEY, Builder, Names
+from halfcheck.rewrites.builder import RULE_KEY, Builder
+from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.rule import FIRST_IR_WITH_CONSTANTS, Context, Proposal, Refusal, Rule, take_over
 from halfcheck.rewrites.rules.patterns.values import operands
 
@@ -41,7 +42,7 @@ def propose(model: ir.Model, rule: Rule) -> list[Proposal | Refusal]:
 
 def apply(model: ir.Model, proposals: Iterable[Proposal]) -> None:
     """Apply some of the proposals of one `propose` call, in place. The model stays prepared."""
-    names = Names(model.graph)
+    names = Names(model)
     replaced: dict[ir.Value, ir.Value] = {}
     roots: list[ir.Node] = []
     for proposal in proposals:

@@ -1,6 +1,42 @@
 """Every rule, in the order that an audit tries them."""
 
 from halfcheck.rewrites.rule import Rule
-from halfcheck.rewrites.rules import fuse_norm, lrn_to_pool, safe_mask
+from halfcheck.rewrites.rules import (
+    fold_batchnorm,
+    fuse_norm,
+    lrn_to_pool,
+    max_scaled_norm,
+    mean_to_sum,
+    outer_product,
+    pow2_div,
+    safe_guard,
+    safe_mask,
+    scale_before_matmul,
+    stable_log_softmax,
+    stable_softplus,
+    two_pass_variance,
+    unfuse_batchnorm,
+    unfuse_rmsnorm,
+    unsigned_compare,
+)
 
-RULES: dict[str, Rule] = {module.RULE.name: module.RULE for module in (safe_mask, fuse_norm, lrn_to_pool)}
+_IN_ORDER = (
+    safe_mask.RULE,
+    outer_product.RULE,
+    fold_batchnorm.RULE,
+    two_pass_variance.RULE,
+    stable_softplus.RULE,
+    stable_log_softmax.RULE,
+    fuse_norm.RULE,
+    max_scaled_norm.RULE,
+    scale_before_matmul.RULE,
+    mean_to_sum.RULE,
+    pow2_div.RULE,
+    safe_guard.RULE,
+    unfuse_batchnorm.RULE,
+    lrn_to_pool.RULE,
+    unfuse_rmsnorm.RULE,
+    unsigned_compare.RULE,
+)
+
+RULES: dict[str, Rule] = {rule.name: rule for rule in _IN_ORDER}

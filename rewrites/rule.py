@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from halfcheck.rewrites.builder import Builder, Names, initializer
+from halfcheck.rewrites.builder import Builder, initializer
+from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.rules.patterns.values import array, is_constant, operands
 
 # Earlier versions want every initializer to be an input too.
@@ -69,26 +70,23 @@ class Proposal:
 
     def before(self) -> ir.Model:
         """The matched nodes as a model, whose inputs have the names of `inputs`."""
-        site = _Site(self.inputs)
+        site = _Site(self.inputs, self._opset, self._ir_version)
         for node in self.nodes:
             site.copy(node)
-        return self._model(site, site.stand_in(self.root.outputs[0]))
+        site.graph.outputs.append(site.stand_in(self.root.outputs[0]))
+        return site.model
 
     def after(self) -> ir.Model:
         """The replacement as a model, with the inputs and the output of `before`."""
-        site = _Site(self.inputs)
-        builder = Builder(self.root, self.rule.name, self._opset, Names(site.graph), site.stand_in)
+        site = _Site(self.inputs, self._opset, self._ir_version)
+        builder = Builder(self.root, self.rule.name, self._opset, Names(site.model), site.stand_in)
         result = self.match.build(builder)
         take_over(result, self.root.outputs[0])
         for value in builder.initializers:
             site.graph.register_initializer(value)
         site.graph.extend(builder.nodes)
-        return self._model(site, result)
-
-    def _model(self, site: "_Site", output: ir.Value) -> ir.Model:
-        site.graph.outputs.append(output)
-        site.graph.opset_imports[""] = self._opset
-        return ir.Model(site.graph, ir_version=self._ir_version)
+        site.graph.outputs.append(result)
+        return site.model
 
 
 def take_over(new: ir.Value, old: ir.Value) -> None:
@@ -123,9 +121,12 @@ def _extent(match: Match) -> tuple[list[ir.Node], list[ir.Value]]:
 class _Site:
     """A graph of its own, with stand-ins for the values of a model."""
 
-    def __init__(self, inputs: Sequence[ir.Value]) -> None:
+    def __init__(self, inputs: Sequence[ir.Value], opset: int, ir_version: int) -> None:
         self._stand_ins = {value: _twin(value) for value in inputs}
-        self.graph = ir.Graph(list(self._stand_ins.values()), [], nodes=[], name="site")
+        self.graph = ir.Graph(
+            list(self._stand_ins.values()), [], nodes=[], name="site", opset_imports={"": opset}
+        )
+        self.model = ir.Model(self.graph, ir_version=ir_version)
 
     def stand_in(self, value: ir.Value) -> ir.Value:
         if value not in self._stand_ins:

@@ -12,12 +12,12 @@ import onnx_ir as ir
 from halfcheck.rewrites.builder import Builder
 from halfcheck.rewrites.rule import Context, Match, Refusal, Rule
 from halfcheck.rewrites.rules.patterns.values import (
+    COMPARISONS,
     FP16_MAX,
     Array,
     constant,
     floor_of,
     is_float,
-    operands,
     scalar,
 )
 
@@ -32,7 +32,6 @@ _MOVES = frozenset(
     | {"Unsqueeze", "Where", "Min"}
 )
 _ROOTS = (_MOVES - {"Split", "Min"}) | {"Add", "Sub", "Mul", "ConstantOfShape"}
-_COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _ATTENTION_BIASES = {
     ("", "Attention", 3),
     ("com.microsoft", "Attention", 5),
@@ -150,7 +149,8 @@ class _Flow:
         if op_type in ("Max", "Clip") and step.sign < 0:
             found = floor_of(node)
             if found and found[1] < -_HUGE:
-                self.companions.append(_raise_floor(node, found[0]))
+                x = found[0]
+                self.companions.append(Match(node, node.inputs, lambda b: b.with_floor(node, x, -MASK)))
             return step.sign
         return 0
 
@@ -160,22 +160,13 @@ class _Flow:
             return True
         if op_type == "Cast":
             return node.outputs[0].dtype == ir.DataType.BOOL
-        if op_type not in _COMPARISONS or (other := scalar(node.inputs[1 - index], step.value)) is None:
+        if op_type not in COMPARISONS or (other := scalar(node.inputs[1 - index], step.value)) is None:
             return False
         if op_type == "Equal" and step.sign < 0 and other < -_HUGE:
             # True of the old constant and of the new, so it holds whichever masks are rewritten.
             self.companions.append(Match(node, [step.value], lambda b: b.op("Less", step.value, -MASK / 2)))
             return True
         return abs(other) < MASK * _SMALLEST_FACTOR / 2
-
-
-def _raise_floor(node: ir.Node, x: ir.Value) -> Match:
-    def build(b: Builder) -> ir.Value:
-        if "min" in node.attributes:
-            return b.like(node, [x], min=-MASK)
-        return b.like(node, [x, b.constant(-MASK, x.dtype), *operands(node)[2:]])
-
-    return Match(node, node.inputs, build)
 
 
 RULE = Rule(

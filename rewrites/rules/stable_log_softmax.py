@@ -1,0 +1,96 @@
+"""With z = x - max(x), so that exp(z) is at most 1 and its sum at least 1:
+
+    log(Softmax(x))            ->  LogSoftmax(x)
+    log(exp(x) / sum(exp(x)))  ->  z - log(sum(exp(z)))
+    x - log(sum(exp(x)))       ->  z - log(sum(exp(z)))
+    log(sum(exp(x)))           ->  max(x) + log(sum(exp(z)))
+    exp(x) / sum(exp(x))       ->  exp(z) / sum(exp(z))
+
+In fp16 a probability below 3e-8 is 0, whose log is -inf, and exp(x) overflows above 11.1.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from halfcheck.rewrites.builder import RULE_KEY, Builder
+from halfcheck.rewrites.rule import Context, Match, Rule
+from halfcheck.rewrites.rules.patterns.reductions import Reduction, minus_own, reduction
+from halfcheck.rewrites.rules.patterns.values import FP16_MAX, is_float, made_by, operands, same, source
+
+
+def match(node: ir.Node, context: Context) -> Match | None:
+    if not is_float(node.outputs[0]):
+        return None
+    first = operands(node)[0]
+    if node.op_type == "Div":
+        total = _softmax(node)
+        return _site(node, total, _stable_softmax) if total and not _is_shifted(total) else None
+    if node.op_type == "Sub":
+        log = made_by(operands(node)[1], "Log")
+        total = log and _sum_of_exp(operands(log)[0])
+        if total and total.broadcasts_back and same(total.x, first) and not _is_shifted(total):
+            return _site(node, total, _stable_log_softmax)
+        return None
+    if softmax := made_by(first, "Softmax"):
+        return Match(
+            node, softmax.inputs, lambda b: b.op("LogSoftmax", *softmax.inputs, **softmax.attributes)
+        )
+    if (division := made_by(first, "Div")) and (total := _softmax(division)):
+        return _site(node, total, _stable_log_softmax)
+    total = _sum_of_exp(first)
+    return _site(node, total, _stable_log_sum) if total and not _is_shifted(total) else None
+
+
+def _site(node: ir.Node, total: Reduction, form: Callable[[Builder, Reduction], ir.Value]) -> Match:
+    return Match(node, [total.x], lambda b: form(b, total))
+
+
+def _sum_of_exp(value: ir.Value) -> Reduction | None:
+    """The sum, with the argument of exp as its x."""
+    total = reduction(value, "ReduceSum")
+    exp = total and made_by(total.x, "Exp")
+    return replace(total, x=source(operands(exp)[0])) if total and exp else None
+
+
+def _softmax(division: ir.Node) -> Reduction | None:
+    above, below = operands(division)
+    exp, total = made_by(above, "Exp"), _sum_of_exp(below)
+    return total if exp and total and total.broadcasts_back and same(operands(exp)[0], total.x) else None
+
+
+def _is_shifted(total: Reduction) -> bool:
+    own = total.x.producer()
+    ours = own is not None and own.metadata_props.get(RULE_KEY) == RULE.name
+    return ours or minus_own(total.x, "ReduceMax", total.axes) is not None
+
+
+def _peak(b: Builder, total: Reduction) -> ir.Value:
+    return b.over_axes("ReduceMax", total.x, total.axes)
+
+
+def _stable_softmax(b: Builder, total: Reduction) -> ir.Value:
+    powers = b.op("Exp", b.op("Sub", total.x, _peak(b, total)))
+    return b.op("Div", powers, b.over_axes("ReduceSum", powers, total.axes))
+
+
+def _stable_log_softmax(b: Builder, total: Reduction) -> ir.Value:
+    z = total.x if _is_shifted(total) else b.op("Sub", total.x, _peak(b, total))
+    return b.op("Sub", z, b.op("Log", b.over_axes("ReduceSum", b.op("Exp", z), total.axes)))
+
+
+def _stable_log_sum(b: Builder, total: Reduction) -> ir.Value:
+    # A finite shift, so that a row of -inf gives -inf and not NaN.
+    peak = b.op("Max", _peak(b, total), -FP16_MAX)
+    powers = b.op("Exp", b.op("Sub", total.x, peak))
+    result = b.op("Add", peak, b.op("Log", b.over_axes("ReduceSum", powers, total.axes)))
+    return result if total.keepdims else b.over_axes("Squeeze", result, total.axes)
+
+
+RULE = Rule(
+    "stable_log_softmax",
+    "Computes log(softmax(x)), and its hand-written forms, without overflow or log(0)",
+    frozenset({"Log", "Sub", "Div"}),
+    match,
+)

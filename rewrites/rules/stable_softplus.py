@@ -1,0 +1,29 @@
+"""log(1 + exp(x))  ->  relu(x) + log(1 + exp(-|x|))
+
+exp(x) overflows fp16 above 11.1, and exp(-|x|) is at most 1.
+"""
+
+import onnx_ir as ir
+
+from halfcheck.rewrites.builder import Builder
+from halfcheck.rewrites.rule import Context, Match, Rule
+from halfcheck.rewrites.rules.patterns.values import is_float, made_by, operands, with_scalar
+
+
+def match(node: ir.Node, context: Context) -> Match | None:
+    power, added = with_scalar(made_by(operands(node)[0], "Add")) or (None, None)
+    exp = power and made_by(power, "Exp")
+    if exp is None or added != 1 or not is_float(exp.outputs[0]):
+        return None
+    (x,) = operands(exp)
+    if (negation := made_by(x, "Neg")) and made_by(operands(negation)[0], "Abs"):
+        return None
+
+    def build(b: Builder) -> ir.Value:
+        tail = b.op("Log", b.op("Add", b.op("Exp", b.op("Neg", b.op("Abs", x))), 1))
+        return b.op("Add", b.op("Relu", x), tail)
+
+    return Match(node, [x], build)
+
+
+RULE = Rule("stable_softplus", "Computes log(1 + exp(x)) without overflow", frozenset({"Log"}), match)
