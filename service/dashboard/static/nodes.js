@@ -1,0 +1,138 @@
+// The table of nodes. Only one page of it is in the document, so a large model costs no more than a small one.
+"use strict";
+
+(() => {
+  const PAGE_SIZE = 25;
+  const SEVERITIES = ["error", "warning", "info"];
+  const rows = buildRows();
+  const columns = [
+    { key: "position", title: "#", numeric: true },
+    { key: "node", title: "Node", cell: nameCell },
+    { key: "op_type", title: "Op" },
+    { key: "finding", title: "Finding", cell: findingCell, sortKey: "severityRank" },
+    { key: "peak", title: "Peak", numeric: true, largestFirst: true },
+    { key: "headroom", title: "Headroom", numeric: true },
+    { key: "overflowed", title: "Overflowed", numeric: true, largestFirst: true },
+    { key: "flushed", title: "Flushed", numeric: true, largestFirst: true },
+    { key: "own_error", title: "Own error", numeric: true, largestFirst: true },
+    { key: "error", title: "Error", numeric: true, largestFirst: true },
+    ...(report.placement ? [{ key: "runs_on", title: "Runs on" }] : []),
+  ];
+  const CSV_FIELDS = [
+    "node", "op_type", "tensor", "dtype", "shape", "severity", "finding", "minimum", "maximum", "peak",
+    "smallest", "headroom", "overflowed", "flushed", "own_error", "error", "kept_in_fp32", "runs_on",
+  ];
+  const table = byId("node-table");
+  const view = { column: columns[0], descending: false, page: 0, rows };
+
+  function buildRows() {
+    const findings = new Map();
+    for (const [severity, finding, nodes] of report.findings.toReversed()) {
+      const severityRank = SEVERITIES.indexOf(severity);
+      for (const node of nodes) findings.set(node, { severity, severityRank, finding });
+    }
+    const outputs = Map.groupBy(report.original, (tensor) => tensor.node);
+    const keptInFp32 = new Set(report.fp32_nodes);
+    const onCpu = new Set(report.placement?.on_cpu);
+    const predicted = report.placement?.evidence === "predicted" ? " (predicted)" : "";
+    return report.nodes.flatMap(([node, op_type], index) =>
+      (outputs.get(node) ?? [{}]).map((tensor) => ({
+        ...tensor,
+        ...findings.get(node),
+        position: index + 1,
+        node,
+        op_type,
+        tensor: tensor.name,
+        shape: tensor.shape && `[${tensor.shape.join(", ")}]`,
+        kept_in_fp32: keptInFp32.has(node),
+        runs_on: report.placement && (onCpu.has(node) ? "CPU" : report.placement.device) + predicted,
+      })),
+    );
+  }
+
+  function nameCell(row) {
+    const name = element("code", {}, row.node);
+    if (row.tensor === undefined) return element("td", { className: "name" }, name);
+    const button = element("button", { type: "button", className: "link", title: `Show the values of ${row.tensor}` }, name);
+    button.dataset.tensor = row.tensor;
+    return element("td", { className: "name" }, button);
+  }
+
+  function findingCell(row) {
+    if (!row.finding) return element("td");
+    const badge = element("span", { className: `badge ${row.severity}` }, `${row.severity}: ${row.finding}`);
+    return element("td", {}, badge);
+  }
+
+  function cell(row, column) {
+    if (column.cell) return column.cell(row);
+    const value = row[column.key];
+    return column.numeric
+      ? element("td", { className: "num" }, formatNumber(value))
+      : element("td", { className: "nowrap" }, value);
+  }
+
+  function select() {
+    const words = byId("node-search").value.toLowerCase().split(/\s+/);
+    const key = view.column.sortKey ?? view.column.key;
+    const value = (row) => (Number.isNaN(row[key]) ? Infinity : (row[key] ?? null));
+    const matches = (row) => {
+      row.text ??= [row.node, row.op_type, row.tensor, row.severity, row.finding, row.runs_on].join(" ").toLowerCase();
+      return words.every((word) => row.text.includes(word));
+    };
+    view.rows = rows.filter(matches).sort((first, second) => {
+      const [a, b] = [value(first), value(second)];
+      // Rows without a value go last in either direction.
+      if (a === null || b === null) return (a === null) - (b === null);
+      return ((a > b) - (a < b)) * (view.descending ? -1 : 1);
+    });
+    show(0);
+  }
+
+  function show(page) {
+    view.page = Math.max(0, Math.min(page, Math.ceil(view.rows.length / PAGE_SIZE) - 1));
+    const start = view.page * PAGE_SIZE;
+    const shown = view.rows.slice(start, start + PAGE_SIZE);
+    table.tBodies[0].replaceChildren(...shown.map((row) => element("tr", {}, ...columns.map((c) => cell(row, c)))));
+    for (const column of columns) {
+      column.header.ariaSort = column !== view.column ? null : view.descending ? "descending" : "ascending";
+    }
+    byId("node-count").textContent = shown.length
+      ? `${formatNumber(start + 1)}–${formatNumber(start + shown.length)} of ${formatNumber(view.rows.length)}`
+      : "No node matches. Try fewer words.";
+    // A button that became truly disabled would drop the keyboard's focus.
+    byId("node-previous").ariaDisabled = start === 0;
+    byId("node-next").ariaDisabled = start + PAGE_SIZE >= view.rows.length;
+  }
+
+  function csvField(value) {
+    if (typeof value !== "string") return String(value ?? "").replace("-Infinity", "'-Infinity");
+    // A spreadsheet runs a cell that starts like a formula, even inside quotes.
+    const text = /^[\t\r\n]|^\s*[=+\-@＝＋－＠]/.test(value) ? `'${value}` : value;
+    return `"${text.replaceAll('"', '""')}"`;
+  }
+
+  function exportCsv() {
+    const lines = [CSV_FIELDS, ...view.rows.map((row) => CSV_FIELDS.map((field) => csvField(row[field])))];
+    // Without the byte order mark, Excel misreads names that are not ASCII.
+    const file = new Blob(["\ufeff", ...lines.map((line) => `${line.join(",")}\r\n`)], { type: "text/csv" });
+    const download = `${report.model.replace(/\.onnx$/i, "")}-nodes.csv`;
+    element("a", { href: URL.createObjectURL(file), download }).click();
+  }
+
+  for (const column of columns) {
+    const button = element("button", { type: "button", className: "sort" }, column.title);
+    button.addEventListener("click", () => {
+      view.descending = view.column === column ? !view.descending : Boolean(column.largestFirst);
+      view.column = column;
+      select();
+    });
+    column.header = element("th", { scope: "col", className: column.numeric ? "num" : "" }, button);
+    table.tHead.rows[0].append(column.header);
+  }
+  byId("node-search").addEventListener("input", select);
+  byId("node-previous").addEventListener("click", () => show(view.page - 1));
+  byId("node-next").addEventListener("click", () => show(view.page + 1));
+  byId("node-export").addEventListener("click", exportCsv);
+  show(0);
+})();

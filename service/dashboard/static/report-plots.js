@@ -1,0 +1,158 @@
+// The report's plots: ranges, error along the graph, and the histogram of a chosen tensor.
+"use strict";
+
+(() => {
+  if (!report.original.length) return;
+  const { limits, precision } = report;
+  const GRAPHS = ["original", "rewritten"].filter((graph) => report[graph].length);
+  const TITLES = { original: "Original", rewritten: "Rewritten" };
+  const named = Object.fromEntries(GRAPHS.map((graph) => [graph, new Map(report[graph].map((t) => [t.name, t]))]));
+  const find = (name) => named.original.get(name) ?? named.rewritten?.get(name);
+  const ranges = precision === "fp16" ? logScale(-10, 8, { step: 3 }) : logScale(-45, 45, { step: 15 });
+  const few = report.original.length < 60;
+  let chosen = find(report.first_tensor) ?? report.original.reduce((a, b) => (b.peak > a.peak ? b : a));
+
+  const heading = (t) => `${plainText(t.name.length > 70 ? `…${t.name.slice(-69)}` : t.name)}<br>${plainText(t.op_type)}, ${t.dtype}`;
+  const isWide = (t) => t.headroom === null;
+
+  function series(tensors, x, y, describe, style) {
+    return {
+      x: tensors.map(x),
+      y: tensors.map(y),
+      customdata: tensors.map((t) => t.name),
+      hovertext: tensors.map((t) => `${heading(t)}<br>${describe(t)}`),
+      hoverinfo: "text",
+      ...style,
+    };
+  }
+
+  function drawAlongGraph(id, traces, count, layout) {
+    const title = { text: "Tensor, in graph order", standoff: 6, font: { size: 12 } };
+    const xaxis = { title, range: [0.5 - count * 0.005, count * 1.005 + 0.5], tickformat: ",d", dtick: count < 10 ? 1 : undefined };
+    return drawPlot(byId(id), traces, { xaxis, onPick: reveal, ...layout });
+  }
+
+  function drawRange(graph) {
+    const tensors = report[graph].filter((t) => t.peak > 0);
+    const describe = (t) => `${formatNumber(t.smallest)} to ${formatNumber(t.peak)}`;
+    const peaks = (some, style) => series(some, (t) => t.position, (t) => ranges.place(t.peak), describe, style);
+    const beyond = tensors.filter((t) => t.peak > limits.largest);
+    const plotWidth = byId(`range-${graph}`).clientWidth;
+    const traces = [
+      {
+        // One line with gaps draws thousands of bars as a single path.
+        name: "Smallest to largest",
+        x: tensors.flatMap((t) => [t.position, t.position, null]),
+        y: tensors.flatMap((t) => [ranges.place(t.smallest), ranges.place(t.peak), null]),
+        mode: "lines",
+        line: { color: colour(`${graph}-soft`), width: Math.min(Math.max((0.7 * plotWidth) / report[graph].length, 1), 10) },
+        hoverinfo: "skip",
+      },
+      peaks(tensors, { name: "Largest", mode: few ? "markers" : "lines", line: { color: colour(graph), width: 1, shape: "hvh" }, marker: { color: colour(graph), size: 10 } }),
+      peaks(beyond.filter((t) => !isWide(t)), { name: `Overflows ${precision}`, mode: "markers", marker: { color: colour("bad"), symbol: "triangle-up", size: few ? 14 : 8 } }),
+      peaks(beyond.filter(isWide), { name: "Large, but held in fp32", mode: "markers", marker: { color: colour("good"), symbol: "diamond-open", size: few ? 14 : 7 } }),
+    ];
+    return drawAlongGraph(`range-${graph}`, traces, report[graph].length, {
+      yaxis: ranges.axis,
+      limits: [
+        limitLine("y", limits.largest, `${precision} largest: ${formatNumber(limits.largest)}`),
+        limitLine("y", limits.normal, `smallest normal: ${formatNumber(limits.normal)}`, { dash: "dot" }),
+        limitLine("y", limits.smallest, `smallest: ${formatNumber(limits.smallest)}`, { before: true }),
+      ],
+    });
+  }
+
+  function drawError() {
+    const scale = errorScale([...report.original, ...report.rewritten].map((t) => t.error), report.tolerance);
+    const mode = few ? "lines+markers" : "lines";
+    const errors = (tensors, x, style) =>
+      series(tensors, x, (t) => scale.place(t.error), (t) => `error ${formatNumber(t.error)}`, { mode, ...style });
+    // The rewritten graph is drawn at the tensors that it shares with the original, so the lines compare.
+    const twins = report.original.map((t) => named.rewritten?.get(t.name)).filter(Boolean);
+    const culprits = report.original.filter((t) => !(t.own_error <= report.tolerance));
+    const traces = [
+      errors(report.original, (t) => t.position, { name: "Original", line: { color: colour("original"), width: 1.5 }, marker: { symbol: "square" } }),
+      errors(twins, (t) => named.original.get(t.name).position, { name: "Rewritten", line: { color: colour("rewritten"), width: 1.5, dash: "2px,2px" } }),
+      series(culprits, (t) => t.position, (t) => scale.place(t.own_error), (t) => `own error ${formatNumber(t.own_error)}`, {
+        name: "Node's own error",
+        mode: "markers",
+        marker: { color: colour("bad"), symbol: "triangle-up", size: few ? 12 : 7 },
+      }),
+    ];
+    return drawAlongGraph("error-plot", traces, report.original.length, {
+      yaxis: scale.axis,
+      limits: [limitLine("y", report.tolerance, `tolerance: ${formatNumber(report.tolerance)}`)],
+    });
+  }
+
+  function histogramTrace(tensor) {
+    const [first, ...counts] = tensor.histogram;
+    const total = counts.reduce((sum, count) => sum + count, 0);
+    const bins = counts.map((count, at) => ({ low: 2 ** (first + at), share: count / total }));
+    const span = ({ low }) =>
+      low <= 2 ** -30 ? `below ${formatNumber(2 * low)}` : low >= 2 ** 21 ? `${formatNumber(low)} and above` : `${formatNumber(low)} to ${formatNumber(2 * low)}`;
+    const isOriginal = tensor.graph === "original";
+    // An outline of steps, since bars have no even width on a log axis.
+    return {
+      name: TITLES[tensor.graph],
+      x: bins.length ? [bins[0].low, ...bins.flatMap(({ low }) => [low, 2 * low]), 2 * bins.at(-1).low] : [],
+      y: [0, ...bins.flatMap(({ share }) => [share, share]), 0],
+      hovertext: ["", ...bins.flatMap((bin) => Array(2).fill(`${span(bin)}: ${formatNumber(100 * bin.share)}%`)), ""],
+      hoverinfo: "text",
+      mode: "lines",
+      fill: isOriginal ? "tozeroy" : "none",
+      fillcolor: colour("original-soft"),
+      line: { color: colour(tensor.graph), width: 1.5, dash: isOriginal ? "solid" : "2px,2px" },
+    };
+  }
+
+  function drawHistogram() {
+    const t = chosen;
+    byId("tensor-facts").textContent =
+      `${t.op_type}, ${t.dtype} [${t.shape.join(", ")}], from ${formatNumber(t.minimum)} to ${formatNumber(t.maximum)}. ` +
+      `Values overflowed: ${formatNumber(t.overflowed)}. Flushed to zero: ${formatNumber(t.flushed)}.`;
+    const versions = GRAPHS.map((graph) => named[graph].get(t.name)).filter(Boolean);
+    return drawPlot(byId("histogram-plot"), versions.map(histogramTrace), {
+      xaxis: { ...logScale(-9, 6, { step: 3 }).axis, range: [-9.3, 7], title: { text: "Magnitude in fp32", standoff: 6, font: { size: 12 } } },
+      yaxis: { tickformat: ".0%", rangemode: "tozero", fixedrange: true },
+      limits: precision !== "fp16" ? [] : [
+        limitLine("x", limits.largest, "fp16 largest", { before: true }),
+        limitLine("x", limits.smallest, "fp16 smallest"),
+      ],
+    });
+  }
+
+  const nameBox = byId("tensor-name");
+
+  function reveal(name) {
+    nameBox.value = name;
+    chosen = find(name);
+    drawHistogram();
+    byId("histogram").focus({ preventScroll: true });
+    byId("histogram").scrollIntoView({ block: "nearest" });
+  }
+
+  nameBox.value = chosen.name;
+  nameBox.addEventListener("focus", () => nameBox.select());
+  nameBox.addEventListener("input", () => {
+    const typed = nameBox.value.toLowerCase();
+    const names = [...new Set(GRAPHS.flatMap((graph) => [...named[graph].keys()]))];
+    const matches = names.filter((name) => name.toLowerCase().includes(typed)).slice(0, 50);
+    byId("tensor-names").replaceChildren(...matches.map((value) => element("option", { value })));
+    if (!find(nameBox.value)) return;
+    chosen = find(nameBox.value);
+    drawHistogram();
+  });
+  nameBox.addEventListener("keydown", ({ key }) => {
+    if (key !== "Enter" || find(nameBox.value)) return;
+    const best = byId("tensor-names").options[0];
+    if (best) reveal(best.value);
+    else byId("tensor-facts").textContent = "No tensor has that name. The plot still shows the last one.";
+  });
+  document.addEventListener("click", ({ target }) => {
+    const name = target.closest("[data-tensor]")?.dataset.tensor;
+    if (name !== undefined) reveal(name);
+  });
+
+  keepDrawn(...GRAPHS.map((graph) => () => drawRange(graph)), drawError, drawHistogram);
+})();

@@ -1,0 +1,1 @@
+"""Arranges reports for the templates. Nothing here measures or judges."""

@@ -1,0 +1,92 @@
+"""The data behind the plots and the table of nodes, which the browser draws.
+
+A model can have tens of thousands of tensors, so each table is sent as a header and rows.
+"""
+
+import math
+from typing import Any
+
+import ml_dtypes
+
+from halfcheck.service.audit.report import Report
+from halfcheck.service.audit.report.findings import TensorStats
+from halfcheck.service.audit.report.runs import Run
+from halfcheck.service.dashboard import formatting
+from halfcheck.service.dashboard.views.runs import placed_runs
+
+_DTYPES = {"fp16": "float16", "bf16": ml_dtypes.bfloat16}
+_PLAIN_FIELDS = ("name", "node", "op_type", "dtype", "shape", "overflowed", "flushed")
+_FLOAT_FIELDS = ("minimum", "maximum", "peak", "smallest", "headroom", "own_error", "error")
+
+
+def browser_data(report: Report) -> dict[str, Any]:
+    limits = ml_dtypes.finfo(_DTYPES[report.precision])
+    placed = _placement_to_list(report)
+    return {
+        "model": report.model.name,
+        "precision": report.precision,
+        "tolerance": report.tolerance,
+        "limits": {
+            "largest": float(limits.max),
+            "normal": float(limits.smallest_normal),
+            "smallest": float(limits.smallest_subnormal),
+        },
+        "plain_fields": _PLAIN_FIELDS,
+        "float_fields": _FLOAT_FIELDS,
+        "original": [_row(tensor) for tensor in report.tensors if tensor.graph == "original"],
+        "rewritten": [_row(tensor) for tensor in report.tensors if tensor.graph == "rewritten"],
+        "nodes": list(_all_nodes(report).items()),
+        "findings": [
+            [finding.severity, formatting.label(finding.kind), finding.nodes or [finding.node]]
+            for finding in report.findings
+        ],
+        "first_tensor": next((finding.tensor for finding in report.findings if finding.tensor), None),
+        "fp32_nodes": report.fixed.fp32_nodes if report.fixed else [],
+        "placement": placed
+        and {
+            "device": formatting.device(placed.device),
+            "evidence": placed.evidence,
+            "on_cpu": [p.node for p in placed.placement if p.fallback],
+        },
+    }
+
+
+def json_number(value: float | None) -> float | str | None:
+    """JSON has no infinity, so it travels as text that JavaScript's `Number` reads."""
+    if value is None:
+        return None
+    if math.isfinite(value):
+        return float(f"{value:.7g}")
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
+def _row(tensor: TensorStats) -> list[Any]:
+    return [
+        *(getattr(tensor, name) for name in _PLAIN_FIELDS),
+        *(json_number(getattr(tensor, name)) for name in _FLOAT_FIELDS),
+        _histogram(tensor.histogram),
+    ]
+
+
+def _histogram(counts: dict[int, int]) -> list[int]:
+    """The first exponent, then the count of each exponent from there on."""
+    if not counts:
+        return []
+    first = min(counts)
+    return [first, *(counts.get(exponent, 0) for exponent in range(first, max(counts) + 1))]
+
+
+def _all_nodes(report: Report) -> dict[str, str]:
+    """Op types by node name. Only placements name the nodes that have no float output."""
+    originals = [run for run in report.runs if run.graph == "original"]
+    nodes = {placed.node: placed.op_type for run in originals for placed in run.placement}
+    for tensor in report.tensors:
+        if tensor.graph == "original":
+            nodes.setdefault(tensor.node, tensor.op_type)
+    return nodes
+
+
+def _placement_to_list(report: Report) -> Run | None:
+    """The original's run on a GPU provider, in half precision if there is one."""
+    runs = [run for run in placed_runs(report.runs) if run.graph == "original"]
+    return min(runs, key=lambda run: run.precision != report.precision, default=None)
