@@ -15,6 +15,7 @@ class Settings:
     data_dir: Path = Path(".halfcheck")
     database_url: str | None = None
     storage_url: str | None = None
+    aws_role: bool = False
     worker_timeout: float = 30
     max_attempts: int = 5
 

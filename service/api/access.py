@@ -11,8 +11,9 @@ from fastapi.responses import RedirectResponse
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from halfcheck.service.api.problems import problem, too_large
+from halfcheck.service.api.problems import problem, refusal
 from halfcheck.service.settings import Settings
+from halfcheck.service.storage.errors import too_large
 
 COOKIE = "halfcheck_session"
 SESSION_SECONDS = 7 * 24 * 3600
@@ -82,7 +83,7 @@ class Guard:
             if "transfer-encoding" in request.headers:
                 return problem("bad_request", "A request without a token must state its length.")
         # FastAPI's own limit, which also covers a body of unstated length, answers this in plain text.
-        return too_large(limit) if int(request.headers.get("content-length", 0)) > limit else None
+        return refusal(too_large(limit)) if int(request.headers.get("content-length", 0)) > limit else None
 
     def _answers_to(self, host: str) -> bool:
         """A page can point a DNS name of its own at this machine, and then counts as this site.

@@ -8,7 +8,8 @@ from fastapi.security import HTTPBearer
 from halfcheck.service.api.access import Guard
 from halfcheck.service.api.metrics import add_metrics
 from halfcheck.service.api.problems import declared, handle_errors
-from halfcheck.service.api.routes import audits, health, results, uploads
+from halfcheck.service.api.routes import audits, devices, health, results, uploads
+from halfcheck.service.dashboard import routes as dashboard
 from halfcheck.service.jobs.backend import Backend
 
 
@@ -31,10 +32,11 @@ def create_app(backend: Backend) -> FastAPI:
         dependencies=[Depends(HTTPBearer(auto_error=False))],
         responses=declared("unauthorized", "unusable_input", "unavailable"),
     )
-    for resource in (audits, results, uploads):
+    for resource in (audits, results, uploads, devices):
         api.include_router(resource.router)
     app.include_router(api)
     app.include_router(health.router)
+    dashboard.mount(app)
     handle_errors(app)
     app.add_middleware(Guard, settings=backend.settings)
     add_metrics(app, backend)

@@ -12,7 +12,6 @@ from starlette.requests import ClientDisconnect
 
 from halfcheck.service.audit.errors import HalfcheckError, UnusableInputError
 from halfcheck.service.audit.report.base import Record
-from halfcheck.service.settings import format_size
 from halfcheck.service.storage import errors
 
 log = logging.getLogger(__name__)
@@ -88,8 +87,8 @@ def declared(*codes: Code) -> dict[int | str, dict[str, Any]]:
     }
 
 
-def too_large(limit: int) -> JSONResponse:
-    return problem("too_large", f"The upload is larger than this server's limit of {format_size(limit)}.")
+def refusal(error: HalfcheckError) -> JSONResponse:
+    return problem(_CODES.get(type(error), "unavailable"), str(error))
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -100,14 +99,14 @@ def handle_errors(app: FastAPI) -> None:
 
 async def _answer(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, HalfcheckError):
-        return problem(_CODES.get(type(error), "unavailable"), str(error))
+        return refusal(error)
     if isinstance(error, RequestValidationError):
         return problem("unusable_input", describe_invalid(error.errors()[0], skip=1))
     if isinstance(error, ClientDisconnect):
         return problem("bad_request", "The upload broke off.")
     if isinstance(error, HTTPException):
         if error.status_code == 413:
-            return too_large(request.app.state.backend.settings.max_upload_size)
+            return refusal(errors.too_large(request.app.state.backend.settings.max_upload_size))
         codes = (code for code, (status, _) in _STATUSES.items() if status == error.status_code)
         return problem(next(codes, "bad_request"), f"{error.detail.rstrip('.')}.", error.headers)
     if isinstance(error, errors.OUTAGES):

@@ -65,6 +65,7 @@ def shared_settings(command: Command) -> Command:
             metavar="URL",
             help="s3://BUCKET/PREFIX, with the AWS_* variables.  [default: a folder]",
         ),
+        setting("--aws-role", "aws_role", is_flag=True, help="Reach S3 by the machine's role, with no keys."),
         setting(
             "--queue",
             "queues",

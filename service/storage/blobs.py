@@ -22,20 +22,7 @@ _PARTS_IN_FLIGHT = 4
 class Blobs:
     def __init__(self, settings: Settings) -> None:
         self._folder = settings.data_dir.absolute() / "files"
-        self._store: LocalStore | S3Store
-        if settings.storage_url is None:
-            self._store = LocalStore(self._folder, mkdir=True)
-        elif settings.storage_url.startswith("s3://"):
-            self._store = S3Store.from_url(
-                settings.storage_url,
-                # The default 30 s is for a whole download, which a large model exceeds.
-                client_options={"timeout": timedelta(hours=6), "read_timeout": timedelta(seconds=60)},
-                retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=10)},
-            )
-        else:
-            raise UnusableInputError(
-                "The storage URL must be s3://BUCKET[/PREFIX]. Leave it out for a folder."
-            )
+        self._store = _open_bucket(settings) if settings.storage_url else LocalStore(self._folder, mkdir=True)
 
     def put(self, key: str, file: IO[bytes]) -> None:
         self._store.put(key, file, chunk_size=_PART, max_concurrency=_PARTS_IN_FLIGHT)
@@ -77,3 +64,21 @@ class Blobs:
     def check(self) -> None:
         """Raises unless the store answers and the bucket exists."""
         self._store.list_with_delimiter("readiness")
+
+
+def _open_bucket(settings: Settings) -> S3Store:
+    url = settings.storage_url or ""
+    if not url.startswith("s3://"):
+        raise UnusableInputError("The storage URL must be s3://BUCKET[/PREFIX]. Leave it out for a folder.")
+    # Without keys, obstore would ask the cloud's metadata service for some, which must be a choice.
+    if not (settings.aws_role or os.environ.get("AWS_ACCESS_KEY_ID")):
+        raise UnusableInputError("S3 needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or --aws-role.")
+    return S3Store.from_url(
+        url,
+        client_options={
+            "allow_http": True,  # Only an endpoint that is given as http:// uses it.
+            "timeout": timedelta(hours=6),  # It covers a whole download.
+            "read_timeout": timedelta(seconds=60),
+        },
+        retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=10)},
+    )

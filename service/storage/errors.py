@@ -6,6 +6,7 @@ from obstore.exceptions import BaseError as BlobError
 from sqlalchemy.exc import OperationalError, TimeoutError
 
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
+from halfcheck.service.settings import format_size
 
 OUTAGES = (OperationalError, TimeoutError, BlobError, OSError)
 """The database, the file store or a disk failed. The same call may work later."""
@@ -29,6 +30,10 @@ class QueueFullError(CannotRunError):
 
 class DeviceMissingError(CannotRunError):
     pass
+
+
+def too_large(limit: int) -> TooLargeError:
+    return TooLargeError(f"The upload is larger than this server's limit of {format_size(limit)}.")
 
 
 def is_disk_full(error: BaseException) -> bool:

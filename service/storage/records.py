@@ -57,6 +57,21 @@ class Audit(Record):
         return [file for file in self.files if file.name.startswith(f"{folder}/")]
 
 
+class WorkerDevice(Record):
+    """A worker's `DeviceInfo`, which a server cannot import without loading ONNX Runtime."""
+
+    worker: str
+    host: str
+    name: str
+    usable: bool
+    adapter: str | None
+    hardware: bool | None
+    """False for a software adapter, which `auto` leaves out."""
+    versions: dict[str, str]
+    reason: str | None
+    """Why it is not usable."""
+
+
 class AuditPage(Record):
     items: list[Audit]
     """Newest first."""

@@ -3,14 +3,14 @@
 import tempfile
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Request
+from fastapi import APIRouter, Path, Query, Request
 from fastapi.concurrency import run_in_threadpool
 
 from halfcheck.service.api.dependencies import BackendDep
 from halfcheck.service.api.downloads import BINARY
 from halfcheck.service.api.problems import declared
 from halfcheck.service.storage.blobs import CHUNK
-from halfcheck.service.storage.errors import NotFoundError
+from halfcheck.service.storage.errors import NotFoundError, too_large
 from halfcheck.service.storage.records import Upload
 
 router = APIRouter(prefix="/uploads", tags=["uploads"])
@@ -35,10 +35,18 @@ async def create_upload(request: Request, backend: BackendDep) -> Upload:
         return await run_in_threadpool(backend.uploads.add, file)
 
 
-@router.get("/{sha256}", responses=declared("not_found"))
-def get_upload(sha256: Annotated[str, Path(pattern="^[0-9a-f]{64}$")], backend: BackendDep) -> Upload:
+@router.get("/{sha256}", responses=declared("not_found", "too_large"))
+def get_upload(
+    sha256: Annotated[str, Path(pattern="^[0-9a-f]{64}$")],
+    backend: BackendDep,
+    size: Annotated[
+        int, Query(ge=0, description="Of the file, to learn now if it is too large to send.")
+    ] = 0,
+) -> Upload:
     """Whether the server has this content already. If so, it is kept for the audit that follows."""
     upload = backend.uploads.reserve(sha256)
     if upload is None:
+        if size > backend.settings.max_upload_size:
+            raise too_large(backend.settings.max_upload_size)
         raise NotFoundError("No upload has this SHA-256.")
     return upload

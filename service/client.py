@@ -1,0 +1,237 @@
+"""Audits a model on a server, with the results and the errors of a local audit."""
+
+import hashlib
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from os import PathLike
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+from pydantic import ValidationError
+
+from halfcheck.service.audit import AuditOptions, CannotRunError, HalfcheckError, Report, UnusableInputError
+from halfcheck.service.audit.options import Progress
+from halfcheck.service.jobs.files import safe_name
+from halfcheck.service.storage.records import Audit, ResultFile, Upload
+
+__all__ = ["audit_on_server"]
+
+_CHUNK = 1 << 20
+_LONGEST_POLL_SECONDS = 1.0
+_OUTAGE_SECONDS = 300
+"""An accepted audit outlives a restart of the server, so the client waits this long for one."""
+
+
+class _Unavailable(CannotRunError):
+    """The server, or what it depends on, may be back soon."""
+
+
+def audit_on_server(
+    url: str,
+    model: str | PathLike[str],
+    options: AuditOptions | None = None,
+    *,
+    token: str | None = None,
+    progress: Progress | None = None,
+    timeout: float | None = None,
+) -> Report:
+    """Like `audit`, on the server at `url`. Files that the server has already are not sent again.
+
+    The audit is cancelled if this call is interrupted, or has waited `timeout` seconds for it.
+    """
+    options = options or AuditOptions()
+    with _connect(url, token) as http:
+        session = _Session(http, progress or (lambda stage, fraction: None))
+        try:
+            audit = session.wait(session.submit(Path(model), options), timeout)
+            return session.fetch(audit, options)
+        except _Unavailable as error:
+            raise CannotRunError(str(error)) from error
+
+
+def _connect(url: str, token: str | None) -> httpx.Client:
+    if not url.startswith(("http://", "https://")):
+        raise UnusableInputError(f"The server's URL must start with http:// or https://, unlike {url!r}.")
+    token = (token or "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise UnusableInputError("The API token may hold only printable ASCII characters.")
+    try:
+        return httpx.Client(
+            base_url=f"{url.rstrip('/')}/api/v1",
+            headers={"Authorization": f"Bearer {token}"} if token else {},
+            timeout=httpx.Timeout(120, connect=15),
+        )
+    except httpx.InvalidURL as error:
+        raise UnusableInputError(f"{url!r} is not a URL: {error}.") from error
+
+
+class _Session:
+    def __init__(self, http: httpx.Client, progress: Progress) -> None:
+        self._http = http
+        self._progress = progress
+        self._server = f"{http.base_url.scheme}://{http.base_url.netloc.decode()}"
+
+    def submit(self, model: Path, options: AuditOptions) -> Audit:
+        # Imported late: they load onnx.
+        from halfcheck.service.audit.loading import external_files
+        from halfcheck.service.audit.loading.locate import model_file
+
+        samples = list(_sample_files(options.inputs))
+        with model_file(model) as graph:
+            model_files = {graph.name: graph, **external_files(graph)}
+            model_uploads = [self._upload(name, path) for name, path in model_files.items()]
+        form = {
+            "model_upload": model_uploads,
+            "inputs_upload": [self._upload(name, path) for name, path in samples],
+            "dim": [f"{name}={size}" for name, size in options.dims.items()],
+            "device": options.devices or ["none"],
+            "predict": options.predict,
+            "rewrites": options.rewrites or "none",
+            "tolerance": repr(options.tolerance),
+            "output_tolerance": [f"{name}={limit!r}" for name, limit in options.output_tolerances.items()],
+            "precision": options.precision,
+            "seed": options.seed,
+            "fixed_name": options.fixed.name if options.fixed else "",
+        }
+        return self._audit(self._call("POST", "/audits", data=form))
+
+    def wait(self, audit: Audit, timeout: float | None) -> Audit:
+        start = last_answer = time.monotonic()
+        try:
+            while not audit.finished:
+                stage = audit.waiting or audit.stage or "Waiting in the server's queue"
+                self._progress(stage, audit.progress)
+                waited = time.monotonic() - start
+                if timeout is not None and waited > timeout:
+                    raise CannotRunError(f"Stopped at the time limit of {timeout:g} s ({stage.rstrip('.')}).")
+                time.sleep(min(0.1 + waited / 20, _LONGEST_POLL_SECONDS))
+                try:
+                    audit = self._audit(self._call("GET", f"/audits/{audit.id}"))
+                    last_answer = time.monotonic()
+                except _Unavailable:
+                    if time.monotonic() - last_answer > _OUTAGE_SECONDS:
+                        raise
+        finally:
+            if not audit.finished:
+                with suppress(HalfcheckError):
+                    self._call("POST", f"/audits/{audit.id}/cancel", timeout=5)
+        return audit
+
+    def fetch(self, audit: Audit, options: AuditOptions) -> Report:
+        if audit.status == "cancelled":
+            raise CannotRunError(f"Audit {audit.id} was cancelled on the server.")
+        if audit.status == "failed":
+            raise _error(audit.exit_status)(audit.failure)
+        self._progress("Downloading the results", 1)
+        report = Report.model_validate_json(self._call("GET", f"/audits/{audit.id}/report").content)
+        folders = {"fixed": options.fixed and options.fixed.parent, "reproducers": options.reproducers}
+        for kind, folder in folders.items():
+            # In reverse, so that a model arrives after the data file that it needs.
+            for file in reversed(audit.files_in(kind)):
+                if folder:
+                    self._download(audit, file, folder / safe_name(file.name.partition("/")[2]))
+        # The server saves both for every audit. The report says what was saved here.
+        if report.fixed and not options.fixed:
+            report.fixed.written = False
+        if not options.reproducers:
+            for finding in report.findings:
+                finding.reproducer = None
+        return report
+
+    def _upload(self, name: str, path: Path) -> str:
+        """`NAME=SHA256`, once the server has the file."""
+        self._progress(f"Uploading {name}", 0)
+        try:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise UnusableInputError(f"Cannot read {name!r}: {error.strerror}.") from error
+
+        def chunks() -> Iterator[bytes]:
+            with path.open("rb") as file:
+                while chunk := file.read(_CHUNK):
+                    yield chunk
+                    self._progress(f"Uploading {name}", file.tell() / size)
+
+        if self._call("GET", f"/uploads/{sha256}", params={"size": size}, also=404).status_code == 404:
+            # The answer comes only once the server has passed the file on to its store.
+            timeout = httpx.Timeout(120, read=3600)
+            headers = {"Content-Length": str(size)}
+            response = self._call("POST", "/uploads", content=chunks(), headers=headers, timeout=timeout)
+            if Upload.model_validate_json(response.content).sha256 != sha256:
+                raise CannotRunError(f"{name!r} changed while it was uploaded.")
+        return f"{name.encode(errors='replace').decode()}={sha256}"
+
+    def _download(self, audit: Audit, file: ResultFile, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".halfcheck-{audit.id}.partial")
+        try:
+            with self._http.stream("GET", f"/audits/{audit.id}/files/{quote(file.name)}") as response:
+                self._check(response)
+                with partial.open("wb") as target:
+                    target.writelines(response.iter_bytes(_CHUNK))
+            partial.replace(path)
+        except httpx.TransportError as error:
+            raise CannotRunError(f"The download of {path.name!r} broke off: {error}.") from error
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _call(self, method: str, path: str, *, also: int | None = None, **details: Any) -> httpx.Response:
+        """`also` is an error status that the caller handles."""
+        try:
+            response = self._http.request(method, path, **details)
+        except httpx.TransportError as error:
+            cause = str(error).rstrip(".") or type(error).__name__
+            raise _Unavailable(f"Cannot reach the server at {self._server}: {cause}.") from error
+        if response.status_code != also:
+            self._check(response)
+        return response
+
+    def _check(self, response: httpx.Response) -> None:
+        if response.is_success:
+            return
+        response.read()
+        try:
+            sentence, kind = response.json()["detail"], _error(response.json()["exit_status"])
+        except (ValueError, LookupError, TypeError):
+            # A proxy's answer, or not a Halfcheck server's.
+            sentence = (
+                f"The server at {self._server} answered {response.status_code} {response.reason_phrase}."
+            )
+            kind = CannotRunError
+        raise (_Unavailable if response.status_code in (502, 503, 504) else kind)(sentence)
+
+    def _audit(self, response: httpx.Response) -> Audit:
+        try:
+            return Audit.model_validate_json(response.content)
+        except ValidationError as error:
+            raise CannotRunError(f"The server at {self._server} did not answer as Halfcheck does.") from error
+
+
+def _error(exit_status: int | None) -> type[HalfcheckError]:
+    return UnusableInputError if exit_status == UnusableInputError.exit_status else CannotRunError
+
+
+def _sample_files(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
+    """Each file with its name on the server. A folder's files keep their paths within it."""
+    from halfcheck.service.audit.loading.files import files_in, reading, shown
+    from halfcheck.service.audit.loading.protos import Names
+    from halfcheck.service.audit.loading.readers import NAMED_FORMATS, TENSOR_FORMATS
+
+    folders = Names(())
+    for path in paths:
+        with reading(path):
+            if not path.is_dir():
+                yield path.name, path
+                continue
+            files = [
+                file for file in files_in(path) if file.suffix.lower() in (*NAMED_FORMATS, *TENSOR_FORMATS)
+            ]
+        if not files:
+            raise UnusableInputError(f"{shown(path)} holds no sample file.")
+        folder = folders.claim(path.resolve().name)
+        yield from ((f"{folder}/{file.relative_to(path).as_posix()}", file) for file in files)
