@@ -1,0 +1,106 @@
+"""Predicts a provider's placement from its kernel table, the way ONNX Runtime's partitioner decides it."""
+
+from math import prod
+
+import onnx_ir as ir
+
+from halfcheck.gpu.formats import HALF_TYPES
+from halfcheck.gpu.placement import layout, roles
+from halfcheck.gpu.placement.kernel_table import KernelTable
+from halfcheck.gpu.placement.layout import Layout, Site, Transfer
+from halfcheck.gpu.runtime import CPU_PROVIDER
+
+# GPU kernels read arguments such as shapes and axes from host memory. The registry does not expose
+# which, so this lists, by op, the first input from which on they do.
+_HOST_INPUTS_FROM = {
+    **dict.fromkeys(("ConstantOfShape", "Range", "If"), 0),
+    **dict.fromkeys(("Reshape", "Expand", "Squeeze", "Unsqueeze", "Slice", "Split", "Tile", "Pad"), 1),
+    **dict.fromkeys(("Resize", "Upsample", "TopK", "CumSum", "Trilu", "OneHot", "Dropout"), 1),
+    **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1"), 1),
+    **dict.fromkeys(("ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp"), 1),
+}
+_WRITES_TO_HOST = frozenset({"Shape", "Size"})
+# ONNX Runtime's bound for a constant that does not keep a node off the CPU.
+_SMALL_CONSTANT = 100
+
+
+def predicted_layout(model: ir.Model, provider: str, table: KernelTable) -> Layout:
+    prediction = _Prediction(model, provider, table)
+    sites = {node.name or "": site for node, site in prediction.sites.items()}
+    transfers = [
+        Transfer(value.name or "", "to_device" if value in prediction.on_host else "to_host")
+        for value in prediction.copied
+    ]
+    return Layout(sites, transfers)
+
+
+def _reads_from_host(node: ir.Node, position: int) -> bool:
+    if node.op_type == "Loop":
+        return position < 2
+    return position >= _HOST_INPUTS_FROM.get(node.op_type, position + 1)
+
+
+class _Prediction:
+    def __init__(self, model: ir.Model, provider: str, table: KernelTable) -> None:
+        self._opsets, self._provider, self._table = model.opset_imports, provider, table
+        self._constants = roles.constant_nodes(model)
+        self._shapes = roles.shape_nodes(model, self._constants)
+        self.sites: dict[ir.Node, Site] = {}
+        self.on_host: set[ir.Value] = set()
+        self.copied: dict[ir.Value, None] = {}
+        # ONNX Runtime looks for nodes to leave on the CPU only downstream of a Shape or a Size.
+        self._after_shape: set[ir.Value] = set()
+        for node in model.graph.all_nodes():
+            self._place(node)
+
+    def _place(self, node: ir.Node) -> None:
+        site = self.sites[node] = self._site(node)
+        if node in self._constants:
+            return
+        if not site.on_gpu or (node.op_type in _WRITES_TO_HOST and site.kernel):
+            self.on_host.update(node.outputs)
+            if node.op_type in _WRITES_TO_HOST or self._after_shape.intersection(node.inputs):
+                self._after_shape.update(node.outputs)
+        for position, value in enumerate(node.inputs):
+            if value is None or value.producer() is None or value.producer() in self._constants:
+                continue
+            if (value in self.on_host) != (not site.on_gpu or _reads_from_host(node, position)):
+                self.copied[value] = None
+
+    def _site(self, node: ir.Node) -> Site:
+        if node in self._constants:
+            return Site(self._provider, layout.FOLDED)
+        if node.op_type in {"Identity", "Dropout"} and not node.outputs[0].is_graph_output():
+            return Site(CPU_PROVIDER if node.inputs[0] in self.on_host else self._provider, layout.REMOVED)
+        missing = self._table.why_missing(node, self._opsets)
+        if missing and self._table.is_expanded(node, self._opsets):
+            return Site(self._provider, "Expanded into the ops that define it.", kernel=node.name)
+        if not missing and not self._prefers_cpu(node):
+            return Site(self._provider, kernel=node.name)
+        if node in self._shapes:
+            return Site(CPU_PROVIDER, layout.SHAPE_COMPUTATION, "intended", node.name)
+        if missing:
+            return Site(CPU_PROVIDER, missing, "unintended", node.name)
+        return Site(CPU_PROVIDER, layout.CPU_PREFERRED, "intended", node.name)
+
+    def _prefers_cpu(self, node: ir.Node) -> bool:
+        """ONNX Runtime keeps a node on the CPU when moving it would only add a copy."""
+        if not self._after_shape.intersection(node.inputs):
+            return False
+        for position, value in enumerate(node.inputs):
+            if value is None:
+                continue
+            if value.dtype in HALF_TYPES:
+                return False
+            if value.is_graph_input() or self._is_small_constant(value):
+                continue
+            if value not in self._after_shape or _reads_from_host(node, position):
+                return False
+        return True
+
+    def _is_small_constant(self, value: ir.Value) -> bool:
+        if not (value.is_initializer() or value.producer() in self._constants):
+            return False
+        return (
+            value.shape is None or not value.shape.is_static() or prod(value.shape.numpy()) <= _SMALL_CONSTANT
+        )

@@ -1,0 +1,60 @@
+"""Finds the nodes that do no work on a model's data: constant expressions and shape computations."""
+
+from math import prod
+
+import onnx_ir as ir
+
+_READS_ONLY_SHAPE = frozenset({"Shape", "Size"})
+# Room for two values per axis, as in Pad's argument.
+_LARGEST_SHAPE_TENSOR = 16
+
+
+def is_constant(value: ir.Value) -> bool:
+    return value.is_initializer() and not value.is_graph_input()
+
+
+def has_subgraph(node: ir.Node) -> bool:
+    return any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
+
+
+def constant_nodes(model: ir.Model) -> set[ir.Node]:
+    """The nodes that ONNX Runtime computes once, when it creates a session."""
+    found: set[ir.Node] = set()
+    for node in model.graph.all_nodes():
+        if has_subgraph(node) or node.op_type == "DequantizeLinear" or _is_random(node):
+            continue
+        inputs = [value for value in node.inputs if value is not None]
+        known_shape = node.op_type == "Shape" and inputs[0].shape is not None and inputs[0].shape.is_static()
+        if known_shape or all(is_constant(value) or value.producer() in found for value in inputs):
+            found.add(node)
+    return found
+
+
+def shape_nodes(model: ir.Model, constants: set[ir.Node]) -> set[ir.Node]:
+    """The nodes that compute a few numbers from nothing but shapes and constants."""
+    found: set[ir.Node] = set()
+    for node in model.graph.all_nodes():
+        sources = [value.producer() for value in node.inputs if value is not None and not is_constant(value)]
+        from_shapes = all(source in found or source in constants for source in sources)
+        if node.op_type in _READS_ONLY_SHAPE or (from_shapes and _stays_small(node)):
+            found.add(node)
+    return found
+
+
+def _is_random(node: ir.Node) -> bool:
+    return node.op_type.startswith("Random") or node.op_type in {"Bernoulli", "Multinomial", "Dropout"}
+
+
+def _stays_small(node: ir.Node) -> bool:
+    if has_subgraph(node):
+        return False
+    shape = node.outputs[0].shape
+    if shape is not None and shape.is_static():
+        return prod(shape.numpy()) <= _LARGEST_SHAPE_TENSOR
+    if node.op_type in {"Range", "ConstantOfShape", "Expand", "Tile"} or _is_random(node):
+        # These can build a tensor of any size. From an integer vector they build another shape.
+        is_integer_vector = (
+            shape is not None and len(shape) <= 1 and node.outputs[0].dtype == ir.DataType.INT64
+        )
+        return node.op_type == "ConstantOfShape" and is_integer_vector
+    return True

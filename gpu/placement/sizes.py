@@ -1,0 +1,62 @@
+"""The shape of every tensor for one sample, and from it each node's arithmetic."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from math import prod
+from typing import Any
+
+import onnx_ir as ir
+
+from halfcheck.gpu.flops import MATMUL_OPS, node_flops
+from halfcheck.gpu.runtime import RunError
+from halfcheck.gpu.simulate import Simulator
+
+
+class Sizes:
+    """Taken from shape inference. The graph is run only when that leaves a matrix product's size open."""
+
+    def __init__(self, model: ir.Model, feeds: Mapping[str, Any]) -> None:
+        self._observed: dict[ir.Value | None, Sequence[int]] = {}
+        self._bound: dict[str, int] = {}
+        for value in model.graph.inputs:
+            given = getattr(feeds.get(value.name or ""), "shape", ())
+            for dim, size in zip(value.shape or (), given, strict=False):
+                if isinstance(dim, ir.SymbolicDim) and dim.value:
+                    self._bound[dim.value] = size
+        self._sizes: dict[str | None, int | None] = {None: None, **self._bound}
+        products = (node for node in model.graph.all_nodes() if node.op_type in MATMUL_OPS)
+        if any(self.shape(value) is None for node in products for value in (*node.inputs[:2], *node.outputs)):
+            with suppress(RunError):
+                Simulator(model).reference(feeds, self._observe)
+
+    def shape(self, value: ir.Value | None) -> Sequence[int] | None:
+        if value in self._observed:
+            return self._observed[value]
+        if value is None or value.shape is None:
+            return None
+        sizes = [dim if isinstance(dim, int) else self._size(dim) for dim in value.shape]
+        known = [size for size in sizes if size is not None]
+        return known if len(known) == len(sizes) else None
+
+    def bytes(self, value: ir.Value | None) -> int | None:
+        shape = self.shape(value)
+        if value is None or shape is None or value.dtype is None or value.dtype == ir.DataType.STRING:
+            return None
+        return prod(shape) * value.dtype.bitwidth // 8
+
+    def flops(self, node: ir.Node) -> int:
+        return node_flops(node, list(map(self.shape, node.inputs)), list(map(self.shape, node.outputs)))
+
+    def _size(self, dim: ir.SymbolicDim) -> int | None:
+        if dim.value not in self._sizes:
+            self._sizes[dim.value] = None
+            # A dimension's name is free text, which need not parse as an expression.
+            with suppress(ValueError):
+                size = dim.evaluate(self._bound)
+                self._sizes[dim.value] = size if isinstance(size, int) else None
+        return self._sizes[dim.value]
+
+    def _observe(self, node: ir.Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        for value, array in zip((*node.inputs, *node.outputs), (*inputs, *outputs), strict=False):
+            if hasattr(array, "shape"):
+                self._observed[value] = array.shape

@@ -1,0 +1,123 @@
+"""Maps the kernels that a session ran back to the nodes of the graph that it was given.
+
+Kernels are renamed, fused and dropped, but a tensor that survives keeps its name. So a node that is gone
+belongs to the kernel that writes the first surviving tensor after it.
+"""
+
+import re
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from halfcheck.gpu.placement import layout, roles
+from halfcheck.gpu.placement.kernel_table import KernelTable, input_types
+from halfcheck.gpu.placement.layout import Layout, Site, Transfer
+from halfcheck.gpu.placement.trace import Kernel, Trace
+from halfcheck.gpu.runtime import CPU_PROVIDER
+
+_RENAMING = re.compile(r"(_token_\d+)+$")
+_COPY_OPS = ("MemcpyToHost", "MemcpyFromHost")
+_PASSES_THROUGH = frozenset({"Identity", "Dropout", "Cast", "Expand", "Reshape", "Transpose"})
+
+
+def traced_layout(model: ir.Model, trace: Trace, provider: str, table: KernelTable | None) -> Layout:
+    """`provider` is the one that was asked for, and `table` its kernels, which sharpen the reasons."""
+    transfers = [
+        Transfer(kernel.outputs[0] if kernel.outputs else kernel.name, "to_host", size)
+        if kernel.op_type == "MemcpyToHost"
+        else Transfer(kernel.inputs[0] if kernel.inputs else kernel.name, "to_device", size)
+        for kernel in trace.kernels
+        if kernel.op_type in _COPY_OPS
+        for size in [trace.copied_bytes.get(kernel.name)]
+    ]
+    return Layout(_Matching(model, trace, provider, table).sites(), transfers)
+
+
+class _Matching:
+    def __init__(self, model: ir.Model, trace: Trace, provider: str, table: KernelTable | None) -> None:
+        self._model, self._trace, self._provider, self._table = model, trace, provider, table
+        self._nodes = {node.name or "": node for node in model.graph.all_nodes()}
+        self._constants = roles.constant_nodes(model)
+        self._shapes = roles.shape_nodes(model, self._constants)
+        self._writers = {output: kernel for kernel in trace.kernels for output in kernel.outputs}
+        self._kernels = self._survivors()
+        self._survivor_of = {kernel.name: node for node, kernel in self._kernels.items()}
+        self._absorb_vanished()
+
+    def sites(self) -> dict[str, Site]:
+        sites: dict[str, Site] = {}
+        # Backwards, because a dropped node is listed with the provider of the node that read it.
+        for name, node in reversed(self._nodes.items()):
+            if kernel := self._kernels.get(node):
+                sites[name] = self._running(node, kernel)
+                continue
+            readers = (sites[each.name].provider for each in node.successors() if each.name in sites)
+            provider = next(readers, self._trace.sole_provider or self._provider)
+            sites[name] = Site(provider, layout.FOLDED if node in self._constants else layout.REMOVED)
+        return dict(reversed(sites.items()))
+
+    def _survivors(self) -> dict[ir.Node, Kernel]:
+        """The nodes that are still there, under their own name or with a suffix."""
+        if not self._trace.kernels and (provider := self._trace.sole_provider):
+            running = {name: node for name, node in self._nodes.items() if node not in self._constants}
+            return {node: Kernel(name, node.op_type, provider) for name, node in running.items()}
+        found = {self._nodes[each.name]: each for each in self._trace.kernels if each.name in self._nodes}
+        for kernel in self._trace.kernels:
+            node = self._nodes.get(_RENAMING.sub("", kernel.name))
+            if node is not None and kernel.name not in self._nodes and node.op_type == kernel.op_type:
+                found.setdefault(node, kernel)
+        return found
+
+    def _absorb_vanished(self) -> None:
+        vanished = [n for n in self._nodes.values() if n not in self._kernels and n not in self._constants]
+        for node in reversed(vanished):
+            kernel = self._writer(node) or self._fused_reader(node)
+            if kernel and not (node.op_type == "Identity" and kernel.name in self._survivor_of):
+                self._kernels[node] = kernel
+        # A change of data layout renames the tensors too, so an activation is found from its input.
+        for node in vanished:
+            if node in self._kernels or node in self._shapes or node.op_type in _PASSES_THROUGH:
+                continue
+            sources = [each for each in node.predecessors() if each not in self._constants]
+            if len(sources) == 1 and sources[0] in self._kernels and len(sources[0].successors()) == 1:
+                self._kernels[node] = self._kernels[sources[0]]
+
+    def _writer(self, node: ir.Node) -> Kernel | None:
+        for value in node.outputs:
+            kernel = self._writers.get(value.name or "")
+            while kernel and node.op_type != kernel.op_type and self._is_inserted(kernel):
+                kernel = self._writers.get(kernel.inputs[0])
+            if kernel:
+                return kernel
+        return None
+
+    def _fused_reader(self, node: ir.Node) -> Kernel | None:
+        for reader in node.successors():
+            kernel = self._kernels.get(reader)
+            if kernel and self._survivor_of.get(kernel.name) is not reader:
+                return kernel
+        return None
+
+    def _is_inserted(self, kernel: Kernel) -> bool:
+        return kernel.op_type in (*_COPY_OPS, "Cast", "Transpose") and kernel.name not in self._survivor_of
+
+    def _running(self, node: ir.Node, kernel: Kernel) -> Site:
+        survivor = self._survivor_of.get(kernel.name)
+        site = Site(kernel.provider, kernel=kernel.name)
+        if kernel.provider == CPU_PROVIDER:
+            if node in self._shapes:
+                return replace(site, reason=layout.SHAPE_COMPUTATION, fallback="intended")
+            if kernel.name in self._trace.prefers_cpu:
+                return replace(site, reason=layout.CPU_PREFERRED, fallback="intended")
+            return replace(site, reason=self._why_declined(survivor or node), fallback="unintended")
+        if kernel.provider != self._provider:
+            return replace(site, reason=self._why_declined(node))
+        if survivor is node or (survivor is None and kernel.op_type == node.op_type):
+            return site
+        host = f"node '{survivor.name}'" if survivor is not None else f"one {kernel.op_type} kernel"
+        return replace(site, reason=f"Fused into {host}.")
+
+    def _why_declined(self, node: ir.Node) -> str:
+        known = self._table and self._table.why_missing(node, self._model.opset_imports)
+        title = self._provider.removesuffix("ExecutionProvider")
+        return known or f"{title} declined this {node.op_type}, with inputs of type {input_types(node)}."

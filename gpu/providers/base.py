@@ -1,0 +1,60 @@
+"""What a provider must supply."""
+
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnxruntime as ort
+
+ProviderList = list[tuple[str, dict[str, str]]]
+
+_GPU_DEVICE_FILES = ("dri/renderD*", "nvidiactl", "kfd", "dxg", "nvhost-gpu", "mali*")
+
+
+class DeviceError(Exception):
+    """A provider cannot load, or refused, failed or crashed a run. The message gives the cause."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    hardware: bool
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+class Provider(ABC):
+    """Only `missing` and `environment` may be called outside the child process."""
+
+    name: str
+    title: str
+    ort_name: str
+    package: str
+    """The distribution that holds the provider."""
+    has_tf32 = False
+    compiles = False
+    """It turns whole subgraphs into one kernel, after which ONNX Runtime cannot save the graph."""
+
+    def missing(self) -> str | None:
+        """Why the provider is not installed, found without loading it."""
+        if self.ort_name in ort.get_available_providers():
+            return None
+        return f"this build of ONNX Runtime has no {self.title} provider; install {self.package} in its place"
+
+    def environment(self, *, tf32: bool) -> dict[str, str]:
+        return {}
+
+    @abstractmethod
+    def load(self) -> Adapter:
+        """Load the provider's libraries, once per process. Raises `DeviceError`."""
+
+    @abstractmethod
+    def configure(self, options: ort.SessionOptions, *, half: bool, tf32: bool) -> ProviderList | None:
+        """Put the provider into `options`, or return it as the session's `providers` argument."""
+
+
+def machine_may_have_gpu() -> bool:
+    """False when Linux exposes no GPU to this process, which spares starting any provider."""
+    if sys.platform != "linux":
+        return True
+    return any(any(Path("/dev").glob(pattern)) for pattern in _GPU_DEVICE_FILES)

@@ -1,0 +1,159 @@
+"""Runs graphs on a provider in a child process, so that a crash or a hang fails only that run."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from halfcheck.gpu.placement.trace import Trace, read_trace
+from halfcheck.gpu.providers.base import Adapter, DeviceError, Provider
+from halfcheck.gpu.providers.session import OPTIMIZED_MODEL
+from halfcheck.gpu.providers.wire import read_values, write_values
+from halfcheck.gpu.runtime import plain_message
+
+RUN_LIMIT_S = 900
+"""For one graph and all its samples. TensorRT can take minutes to build an engine."""
+LOAD_LIMIT_S = 120
+
+# Shape inference cannot read external data, so small constants stay in the file.
+_INLINE_BYTES = 1024
+_SMOKE_TEST = '<ir_version: 8, opset_import: ["": 17]> g (float[4] x) => (float[4] y) { y = Mul(x, x) }'
+
+
+@dataclass(frozen=True)
+class Execution:
+    outputs: list[dict[str, Any]] = field(default_factory=list)
+    """One entry per sample, or none after an error."""
+    error: str | None = None
+    trace: Trace | None = None
+    latency_ms: float | None = None
+
+
+class DeviceProcess:
+    """One provider's child. It starts when first needed, and again after a crash. Use it from one thread."""
+
+    def __init__(self, provider: Provider, *, tf32: bool = False, limit_s: float = RUN_LIMIT_S) -> None:
+        self.provider = provider
+        self._tf32 = tf32
+        self._limit_s = limit_s
+        self._cleanup = ExitStack()
+        self._child: subprocess.Popen[str] | None = None
+        self._stderr: IO[bytes]
+
+    def start(self) -> Adapter:
+        """Load the provider and prove that it computes. Raises `DeviceError` with the cause."""
+        adapter = self._spawn()
+        values = np.arange(4, dtype=np.float32)
+        smoke = self.run(ir.from_proto(onnx.parser.parse_model(_SMOKE_TEST)), [{"x": values}], half=False)
+        if smoke.error or not np.array_equal(smoke.outputs[0]["y"], values * values):
+            self.close()
+            raise DeviceError(smoke.error or "it gave a wrong product of four small numbers")
+        return adapter
+
+    def run(
+        self,
+        model: ir.Model,
+        feeds: Sequence[dict[str, Any]],
+        *,
+        half: bool,
+        traced: bool = False,
+        timed: bool = False,
+    ) -> Execution:
+        """Run each of `feeds` in one session. Without any, the session is only created."""
+        with tempfile.TemporaryDirectory(prefix="halfcheck-") as name:
+            path = Path(name, "model.onnx")
+            ir.save(model, path, external_data="model.data", size_threshold_bytes=_INLINE_BYTES)
+            samples = [Path(name, f"{index}.npz") for index in range(len(feeds))]
+            for sample, values in zip(samples, feeds, strict=True):
+                write_values(sample, values)
+            request = {"model": path, "samples": samples, "half": half, "traced": traced, "timed": timed}
+            try:
+                if self._child is None:
+                    self._spawn()
+                reply = self._exchange(json.dumps(request, default=str) + "\n", self._limit_s)
+            except DeviceError as error:
+                return Execution(error=str(error))
+            trace = read_trace(path.with_name(OPTIMIZED_MODEL), **reply["trace"]) if traced else None
+            if "error" in reply:
+                # A failed kernel can leave the driver unusable for every later session.
+                self.close()
+                return Execution(error=_one_line(reply["error"].replace(str(path), "the model")), trace=trace)
+            outputs = [read_values(sample.with_suffix(".out.npz")) for sample in samples]
+            return Execution(outputs, trace=trace, latency_ms=reply.get("latency_ms"))
+
+    def close(self) -> None:
+        self._child = None
+        with suppress(BrokenPipeError):
+            self._cleanup.close()
+
+    def _spawn(self) -> Adapter:
+        if reason := self.provider.missing():
+            raise DeviceError(reason)
+        variant = "tf32" if self._tf32 else "exact"
+        self._stderr = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "halfcheck.gpu.providers.child", self.provider.name, variant],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._stderr,
+            env=os.environ | self.provider.environment(tf32=self._tf32),
+            text=True,
+        )
+        self._child = self._cleanup.enter_context(child)
+        self._cleanup.callback(child.kill)
+        greeting = self._exchange("", LOAD_LIMIT_S)
+        if "error" in greeting:
+            self.close()
+            raise DeviceError(_one_line(greeting["error"]))
+        return Adapter(**greeting)
+
+    def _exchange(self, request: str, limit_s: float) -> dict[str, Any]:
+        child = self._child
+        assert child and child.stdin and child.stdout
+        expired = threading.Event()
+
+        def expire() -> None:
+            expired.set()
+            child.kill()
+
+        watchdog = threading.Timer(limit_s, expire)
+        watchdog.start()
+        try:
+            with suppress(BrokenPipeError):
+                child.stdin.write(request)
+                child.stdin.flush()
+            line = child.stdout.readline()
+            if line.endswith("\n"):
+                reply: dict[str, Any] = json.loads(line)
+                return reply
+            status = child.wait()
+        finally:
+            watchdog.cancel()
+        cause = f"it did not finish within {limit_s:g} s" if expired.is_set() else self._crash(status)
+        self.close()
+        raise DeviceError(cause)
+
+    def _crash(self, status: int) -> str:
+        ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        self._stderr.seek(0)
+        lines = self._stderr.read().decode(errors="replace").splitlines()
+        # Dawn prints such warnings at every start.
+        last = [line for line in lines if line.strip() and not line.startswith("Warning:")][-1:]
+        return ": ".join([f"its process crashed ({ending})", *map(_one_line, last)])
+
+
+def _one_line(message: str) -> str:
+    return textwrap.shorten(plain_message(DeviceError(message)), 500, placeholder=" (cut short)")

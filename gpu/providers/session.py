@@ -1,0 +1,110 @@
+"""One session on a GPU provider, and what it shows about placement. Runs in the child process."""
+
+import json
+import re
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from halfcheck.gpu.providers.base import DeviceError, Provider
+
+OPTIMIZED_MODEL = "optimized.onnx"
+
+_VERBOSE, _WARNING, _FATAL = 0, 2, 4
+_TIMED_RUNS = 5
+_PROVIDER_HEADING = re.compile(r" (?:All nodes|Node\(s\)) placed on \[(\w+)\]")
+_PLACED_NODE = re.compile(r"  (\S+) \((.*)\)", re.DOTALL)
+_PREFERS_CPU = re.compile(r"Force fallback to CPU execution for node: (.*) because the CPU", re.DOTALL)
+
+
+class DeviceSession:
+    def __init__(self, provider: Provider, *, tf32: bool) -> None:
+        self._provider = provider
+        self._tf32 = tf32
+        self._log: list[tuple[int, str]] = []
+        self._session: Any = None
+        self._quiet = ort.RunOptions()
+        self._quiet.log_severity_level = _FATAL
+
+    def open(self, model: Path, *, half: bool, traced: bool) -> None:
+        """With `traced`, the optimised graph and a profile are written beside `model`."""
+        options = ort.SessionOptions()
+        severity = _VERBOSE if traced else _WARNING
+        options.log_severity_level = severity
+        if traced:
+            self._request_trace(options, model.parent)
+        providers = self._provider.configure(options, half=half, tf32=self._tf32)
+        with self._recording_log(severity):
+            session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+        # A provider that fails to load only logs that, and the session carries on without it.
+        if self._provider.ort_name not in session.get_providers():
+            complaints = [message for level, message in self._log if level >= _WARNING]
+            cause = f": {complaints[0]}" if complaints else ""
+            raise DeviceError(f"ONNX Runtime dropped the {self._provider.title} provider{cause}")
+        self._session = session
+
+    def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
+        names = [output.name for output in self._session.get_outputs()]
+        return dict(zip(names, self._session.run(names, feeds, self._quiet), strict=True))
+
+    def latency_ms(self, feeds: dict[str, Any]) -> float:
+        """The median of a few runs after one that warms up, copies to and from the device included."""
+        seconds = []
+        for _ in range(1 + _TIMED_RUNS):
+            start = time.perf_counter()
+            self.run(feeds)
+            seconds.append(time.perf_counter() - start)
+        return 1000 * statistics.median(seconds[1:])
+
+    def trace(self) -> dict[str, Any]:
+        """Where nodes went. It ends profiling, and also works when `open` failed after partitioning."""
+        provider, placed, prefers_cpu = None, {}, []
+        for _, message in self._log:
+            if heading := _PROVIDER_HEADING.match(message):
+                provider = heading[1]
+            elif provider and (node := _PLACED_NODE.fullmatch(message)):
+                placed[node[2]] = (node[1], provider)
+            elif preference := _PREFERS_CPU.search(message):
+                prefers_cpu.append(preference[1])
+        if self._session and self._provider.compiles:
+            for partition in self._session.get_provider_graph_assignment_info():
+                placed |= {node.name: (node.op_type, partition.ep_name) for node in partition.get_nodes()}
+        return {
+            "placed": placed,
+            # The log lists no nodes when one provider has them all.
+            "sole_provider": None if placed else provider,
+            "prefers_cpu": prefers_cpu,
+            "copied_bytes": self._copied_bytes() if self._session else {},
+        }
+
+    def _copied_bytes(self) -> dict[str, int]:
+        copied: dict[str, int] = {}
+        for event in json.loads(Path(self._session.end_profiling()).read_bytes()):
+            if event["args"].get("op_name", "").startswith("Memcpy"):
+                name = event["name"].removesuffix("_kernel_time")
+                copied[name] = copied.get(name, 0) + int(event["args"]["output_size"])
+        return copied
+
+    def _request_trace(self, options: ort.SessionOptions, folder: Path) -> None:
+        options.enable_profiling = True
+        options.profile_file_prefix = str(folder / "profile")
+        if self._provider.compiles:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        else:
+            options.optimized_model_filepath = str(folder / OPTIMIZED_MODEL)
+            weights = "session.optimized_model_external_initializers_file_name"
+            options.add_session_config_entry(weights, f"{OPTIMIZED_MODEL}.data")
+
+    @contextmanager
+    def _recording_log(self, severity: int) -> Iterator[None]:
+        ort.set_default_logger_callback(lambda level, *rest: self._log.append((level, rest[-1])), severity)
+        try:
+            yield
+        finally:
+            ort.set_default_logger_callback(None)
+            ort.set_default_logger_severity(_FATAL)

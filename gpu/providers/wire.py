@@ -1,0 +1,41 @@
+"""Passes a run's values between processes as one .npz file, without pickle."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def write_values(path: Path, values: dict[str, Any]) -> None:
+    """`values` holds what ONNX Runtime takes and gives: arrays, sequences, maps and None."""
+    arrays: list[np.ndarray] = []
+
+    def outline(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            arrays.append(np.asarray(value, dtype=str if value.dtype == object else None))
+            return {"array": len(arrays)}
+        if isinstance(value, dict):
+            return {"map": [[key, outline(item)] for key, item in value.items()]}
+        return [outline(item) for item in value] if isinstance(value, list) else value
+
+    header = np.array(json.dumps(outline(values)))
+    np.savez(path, header, *arrays)
+
+
+def read_values(path: Path) -> dict[str, Any]:
+    with np.load(path) as archive:
+
+        def restore(outline: Any) -> Any:
+            match outline:
+                case {"array": index}:
+                    array = archive[f"arr_{index}"]
+                    return array.astype(object) if array.dtype.kind == "U" else array
+                case {"map": pairs}:
+                    return {key: restore(item) for key, item in pairs}
+                case list():
+                    return [restore(item) for item in outline]
+            return outline
+
+        values: dict[str, Any] = restore(json.loads(archive["arr_0"].item()))
+        return values

@@ -1,0 +1,48 @@
+"""Reports the integer ops of a model that a device gets wrong at the ends of their types."""
+
+from collections import defaultdict
+
+import onnx_ir as ir
+
+from halfcheck.gpu.integer_probes import Defect, Probe, find_defects
+from halfcheck.gpu.placement import roles
+from halfcheck.rewrites.provenance import origin
+from halfcheck.service.audit.devices.target import Target
+from halfcheck.service.audit.report.findings import Finding
+
+
+def integer_findings(target: Target, model: ir.Model) -> list[Finding]:
+    constants = roles.constant_nodes(model)
+    # Shapes never come near the limits of their type.
+    exempt = constants | roles.shape_nodes(model, constants)
+    users: dict[Probe, list[ir.Node]] = defaultdict(list)
+    for node in model.graph.all_nodes():
+        if node not in exempt and (probe := Probe.of(node)):
+            users[probe].append(node)
+    defects = find_defects(set(users), target.compute)
+    layout = target.run(model, [], "fp16", placed=True).layout if defects else None
+    findings = []
+    for probe, defect in defects.items():
+        nodes = [node for node in users[probe] if not layout or layout.sites[node.name or ""].on_gpu]
+        if nodes:
+            findings.append(_finding(target, probe, defect, nodes))
+    return findings
+
+
+def _finding(target: Target, probe: Probe, defect: Defect, nodes: list[ir.Node]) -> Finding:
+    types = probe.dtype.name.lower() + (f" to {probe.result.name.lower()}" if probe.op_type == "Cast" else "")
+    truth = bool if probe.result == ir.DataType.BOOL else int
+    example = f"{probe.op_type}({', '.join(map(str, defect.operands))})"
+    return Finding(
+        kind="integer_semantics",
+        # Floats that become integers are positions or buckets, which stay far from the limits.
+        severity="info" if probe.dtype.is_floating_point() else "warning",
+        node=origin(nodes[0]),
+        op_type=probe.op_type,
+        message=f"On {target.provider.title}, {probe.op_type} of {types} {defect.habit}: "
+        f"{example} gives {truth(defect.given)}, not {truth(defect.expected)}.",
+        remedy="Make sure that no such value reaches this node, or run it on another provider.",
+        nodes=list(dict.fromkeys(map(origin, nodes))),
+        device=target.provider.name,
+        evidence=target.evidence,
+    )

@@ -1,0 +1,92 @@
+"""One device that a model must hold on: a provider that runs here, or one that is only predicted."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import onnx_ir as ir
+
+from halfcheck.gpu.placement.kernel_table import load_table
+from halfcheck.gpu.placement.layout import Layout
+from halfcheck.gpu.placement.predicted import predicted_layout
+from halfcheck.gpu.placement.traced import traced_layout
+from halfcheck.gpu.profiles import PROFILES
+from halfcheck.gpu.providers.base import Provider
+from halfcheck.gpu.providers.process import DeviceProcess
+from halfcheck.gpu.runtime import RunError
+from halfcheck.gpu.simulate import Simulator
+from halfcheck.service.audit.report.base import Evidence
+
+Precision = Literal["fp32", "tf32", "fp16"]
+Feeds = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    outputs: list[dict[str, Any]]
+    """One entry per sample, or none when the run gave no numbers."""
+    layout: Layout | None = None
+    error: str | None = None
+    latency_ms: float | None = None
+
+
+class Target(ABC):
+    evidence: Evidence
+    adapter: str | None = None
+    hardware: bool | None = None
+
+    def __init__(self, provider: Provider, seed: int) -> None:
+        self.provider = provider
+        self.seed = seed
+        self.table = load_table(provider.name, provider.title)
+
+    @abstractmethod
+    def run(self, model: ir.Model, feeds: Sequence[Feeds], precision: Precision, *, placed: bool) -> Outcome:
+        """Without `feeds`, only the placement is found."""
+
+    def compute(self, model: ir.Model, feeds: Feeds) -> dict[str, Any] | None:
+        """One sample's outputs, or None when the run failed."""
+        return next(iter(self.run(model, [feeds], "fp16", placed=False).outputs), None)
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class MeasuredTarget(Target):
+    evidence = "measured"
+
+    def __init__(self, provider: Provider, seed: int) -> None:
+        """Raises `DeviceError` when the provider cannot load."""
+        super().__init__(provider, seed)
+        self._process = DeviceProcess(provider)
+        adapter = self._process.start()
+        self.adapter, self.hardware = adapter.name, adapter.hardware
+        # NVIDIA's libraries read their TF32 switch once per process.
+        self._tf32_process = DeviceProcess(provider, tf32=True)
+
+    def run(self, model: ir.Model, feeds: Sequence[Feeds], precision: Precision, *, placed: bool) -> Outcome:
+        process = self._tf32_process if precision == "tf32" else self._process
+        timed = placed and bool(self.hardware)
+        done = process.run(model, feeds, half=precision == "fp16", traced=placed, timed=timed)
+        layout = done.trace and traced_layout(model, done.trace, self.provider.ort_name, self.table)
+        return Outcome(done.outputs, layout, done.error, done.latency_ms)
+
+    def close(self) -> None:
+        self._process.close()
+        self._tf32_process.close()
+
+
+class PredictedTarget(Target):
+    evidence = "predicted"
+
+    def run(self, model: ir.Model, feeds: Sequence[Feeds], precision: Precision, *, placed: bool) -> Outcome:
+        assert self.table is not None
+        layout = predicted_layout(model, self.provider.ort_name, self.table) if placed else None
+        if precision != "fp16" or not feeds:
+            return Outcome([], layout)
+        simulator, profile = Simulator(model, seed=self.seed), PROFILES[self.provider.name]
+        try:
+            return Outcome([simulator.run(each, profile) for each in feeds], layout)
+        except RunError as error:
+            return Outcome([], layout, str(error).rstrip("."))
