@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from halfcheck.service.audit.loading.generate import generate_samples
-    from halfcheck.service.audit.loading.model import LoadedModel, load_model
+    from halfcheck.service.audit.loading.model import LoadedModel, load_model, model_files
     from halfcheck.service.audit.loading.samples import load_samples
     from halfcheck.service.audit.loading.save import save_model
 
-__all__ = ["LoadedModel", "generate_samples", "load_model", "load_samples", "save_model"]
+__all__ = ["LoadedModel", "generate_samples", "load_model", "load_samples", "model_files", "save_model"]
 
 _MODULES = {
     "LoadedModel": "model",
     "generate_samples": "generate",
     "load_model": "model",
     "load_samples": "samples",
+    "model_files": "model",
     "save_model": "save",
 }
 

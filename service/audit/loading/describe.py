@@ -12,10 +12,11 @@ _FULL = {ir.DataType.FLOAT, ir.DataType.DOUBLE}
 
 
 def describe(model: ir.Model, name: str, node_count: int) -> ModelInfo:
-    weights = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    graphs = list(model.graphs())
+    weights = [value.const_value for graph in graphs for value in graph.initializers.values()]
     return ModelInfo(
         name=name,
-        stored_precision=_stored_precision(model),
+        stored_precision=_stored_precision(graphs),
         opset=model.opset_imports[""],
         node_count=node_count,
         weight_bytes=sum(w.nbytes for w in weights if w is not None and w.dtype != ir.DataType.STRING),
@@ -54,13 +55,13 @@ def dtype_name(dtype: ir.DataType) -> str:
     return "string" if dtype == ir.DataType.STRING else str(dtype.numpy().name)
 
 
-def _stored_precision(model: ir.Model) -> Literal["fp32", "fp16", "mixed"]:
+def _stored_precision(graphs: list[ir.Graph]) -> Literal["fp32", "fp16", "mixed"]:
     """By the tensors that flow: a Resize's scales are fp32 in any fp16 model."""
-    flowing = [*model.graph.inputs, *(value for node in model.graph.all_nodes() for value in node.outputs)]
-    dtypes = {value.dtype for value in flowing}
+    dtypes = {value.dtype for graph in graphs for node in graph for value in node.outputs}
+    dtypes |= {value.dtype for value in graphs[0].inputs}
     if dtypes & _HALF:
         return "mixed" if dtypes & _FULL else "fp16"
-    constants = {value.dtype for graph in model.graphs() for value in graph.initializers.values()}
+    constants = {value.dtype for graph in graphs for value in graph.initializers.values()}
     return "mixed" if constants & _HALF else "fp32"
 
 
@@ -77,4 +78,4 @@ def _type_name(type_: ir.TypeProtocol | ir.DataType | None) -> str:
         return f"sequence({_type_name(type_.elem_type)})"
     if isinstance(type_, ir.OptionalType):
         return f"optional({_type_name(type_.elem_type)})"
-    return dtype_name(type_.dtype)
+    return _type_name(type_.dtype)

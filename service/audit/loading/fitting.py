@@ -42,7 +42,7 @@ def fit(arrays: Arrays, sample: str, model: ir.Model, notes: list[str]) -> dict[
     if extra := [name for name in arrays if name not in inputs]:
         notes.append(f"Ignored {listing(extra)} in the samples: the model has no such input.")
 
-    feeds = {}
+    feeds: dict[str, Any] = {}
     for name, value in inputs.items():
         if name not in arrays or (arrays[name] is None and isinstance(value.type, ir.OptionalType)):
             continue

@@ -5,7 +5,6 @@ cheapest inference goes first: onnx's own, then the symbolic one, then the ops' 
 """
 
 import contextlib
-from collections.abc import Iterator
 
 import onnx
 import onnx_ir as ir
@@ -15,6 +14,7 @@ from halfcheck.service.audit.loading.describe import declared_shape, shape_text
 from halfcheck.service.audit.loading.protos import all_graphs
 from halfcheck.service.audit.loading.reshapes import hint_reshapes
 from halfcheck.service.audit.loading.signatures import type_outputs
+from halfcheck.service.audit.loading.symbolic import infer_symbolically
 
 # Rewrites of these ops, and of reductions, need the rank of their input.
 _NEED_RANK = {
@@ -37,13 +37,13 @@ def typed_model(proto: onnx.ModelProto, tensors: dict[str, ir.TensorProtocol]) -
     if hint_reshapes(inferred, proto):
         inferred = _infer_with_onnx(proto)
     model = ir.from_proto(inferred)
-    for graph in model.graphs():
+    graphs = list(model.graphs())
+    for graph in graphs:
         for name, value in graph.initializers.items():
             value.const_value = tensors[name]
 
-    nodes = list(model.graph.all_nodes())
-    if any(map(_lacks_something_needed, nodes)):
-        _infer_symbolically(model)
+    if any(_lacks_something_needed(node) for graph in graphs for node in graph):
+        infer_symbolically(model)
         _type_the_rest(model.graph, declared, model.opset_imports)
     return model, _restore_outputs(model, declared)
 
@@ -65,7 +65,7 @@ def _check_inputs(graph: onnx.GraphProto) -> None:
 
 
 def _is_map(type_: onnx.TypeProto) -> bool:
-    return type_.HasField("map_type") or type_.sequence_type.elem_type.HasField("map_type")
+    return any(part.HasField("map_type") for part in (type_, type_.sequence_type.elem_type))
 
 
 def _take_declarations(proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
@@ -107,33 +107,6 @@ def _lacks_something_needed(node: ir.Node) -> bool:
         return True
     needs_rank = node.op_type in _NEED_RANK or node.op_type.startswith("Reduce")
     return needs_rank and any(value is not None and value.shape is None for value in node.inputs[:1])
-
-
-def _values(model: ir.Model) -> Iterator[ir.Value]:
-    for graph in model.graphs():
-        yield from graph.inputs
-        for node in graph:
-            yield from node.outputs
-
-
-def _infer_symbolically(model: ir.Model) -> None:
-    """Fill in what onnx left unknown, and change nothing else."""
-    # Imported late: with sympy it takes longer than loading most models.
-    from onnx_shape_inference import infer_symbolic_shapes
-
-    before = {
-        value: (value.type, None if value.shape is None else value.shape.copy()) for value in _values(model)
-    }
-    input_dims = {dim for value in model.graph.inputs for dim in declared_shape(value) or []}
-    # It raises on nodes that it misjudges, too. What it found up to there stands.
-    with contextlib.suppress(Exception):
-        infer_symbolic_shapes(model, warn_on_missing=False, adopt_declared_symbols=False)
-    for value, (type_, shape) in before.items():
-        value.type = type_ or value.type
-        if shape is None and value.producer() is not None and (found := declared_shape(value)) is not None:
-            # ONNX Runtime takes dimensions of one name to be equal, so only the user's names are kept.
-            shape = ir.Shape([dim if isinstance(dim, int) or dim in input_dims else None for dim in found])
-        value.shape = shape
 
 
 def _type_the_rest(graph: ir.Graph, declared: dict[str, onnx.TypeProto], opsets: dict[str, int]) -> None:

@@ -13,3 +13,6 @@ MAX_NESTING = 24
 
 MAX_GENERATED_BYTES = 2 * 10**9
 """Of one generated input."""
+
+MAX_SPARSE_BYTES = 10**9
+"""Of one sparse tensor once it is dense."""

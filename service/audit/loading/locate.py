@@ -35,9 +35,11 @@ def _only_model(folder: Path, given: Path) -> Path:
 def external_file(model: Path, location: str) -> Path:
     """The file that `model` means by `location`, if it is the model's own."""
     parts = relative_parts(location)
-    # The second folder differs when the model is a link, such as `latest.onnx`.
-    for folder in (model.parent, model.resolve().parent):
-        file = folder.joinpath(*parts or ())
+    # The second place differs when the model is a link, such as `latest.onnx`. The third is where an
+    # upload leaves a file, because HTTP clients send its name without its folder.
+    places = ((model.parent, parts), (model.resolve().parent, parts), (model.parent, parts and parts[-1:]))
+    for folder, below in places:
+        file = folder.joinpath(*below or ())
         if parts is not None and not file.is_file():
             continue
         if parts is None or not any(file.resolve().is_relative_to(root) for root in _own_folders(folder)):

@@ -15,13 +15,13 @@ from google.protobuf.message import DecodeError
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.loading import wire
 from halfcheck.service.audit.loading.describe import describe
-from halfcheck.service.audit.loading.files import printable, shown
+from halfcheck.service.audit.loading.files import printable, reading, shown
 from halfcheck.service.audit.loading.functions import inline_functions, nesting_error
 from halfcheck.service.audit.loading.inference import typed_model
 from halfcheck.service.audit.loading.locate import model_file
-from halfcheck.service.audit.loading.opsets import check_opsets, unify_default_domain
+from halfcheck.service.audit.loading.opsets import check_opsets, check_relabelled, unify_default_domain
 from halfcheck.service.audit.loading.prepare import prepare
-from halfcheck.service.audit.loading.recognize import recognize
+from halfcheck.service.audit.loading.recognize import is_zip, recognize
 from halfcheck.service.audit.loading.weights import Weights
 from halfcheck.service.audit.report import ModelInfo
 
@@ -51,15 +51,32 @@ def load_model(path: str | PathLike[str]) -> LoadedModel:
         try:
             unify_default_domain(proto)
             node_count = inline_functions(proto)
+            declared_opset = max((e.version for e in proto.opset_import if not e.domain), default=0)
             notes = check_opsets(proto)
             weights = Weights(file)
             weights.embed_sparse(proto)
             notes += prepare(proto)
             model, type_notes = typed_model(proto, weights.take(proto))
+            check_relabelled(model, declared_opset)
             return LoadedModel(model, describe(model, printable(file.name), node_count), notes + type_notes)
         except (LookupError, TypeError, ValueError, ir.serde.SerdeError) as error:
             # Protobuf accepts any field left out, and any bytes in a name.
             raise UnusableInputError(f"{shown(file)} is damaged: it breaks the ONNX format.") from error
+
+
+def model_files(path: str | PathLike[str]) -> tuple[Path, dict[str, Path]]:
+    """The files that make up the model at `path`: its own, and its external data by location.
+
+    A zip archive stands for itself. No weights are read.
+    """
+    path = Path(path)
+    with reading(path):
+        if path.is_file() and is_zip(path):
+            return path, {}
+    with model_file(path) as file:
+        proto = _parse(file)
+        inline_functions(proto)
+        return file, Weights(file).files(proto)
 
 
 def _parse(file: Path) -> onnx.ModelProto:

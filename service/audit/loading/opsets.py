@@ -1,6 +1,10 @@
 """Checks that ONNX Runtime knows a model's ops and versions, and relabels versions where that is lossless."""
 
+from collections.abc import Callable
+from typing import Any
+
 import onnx
+import onnx_ir as ir
 
 from halfcheck.gpu import schemas
 from halfcheck.service.audit.errors import UnusableInputError
@@ -8,6 +12,13 @@ from halfcheck.service.audit.loading.protos import all_nodes, label
 
 OLDEST_OPSET = 7
 """ONNX Runtime has no kernels for older ones."""
+
+
+# New versions of ops that only accept more than before, each with a test that a node needs none of it.
+_WIDENED: dict[tuple[str, int], Callable[[Any], bool]] = {
+    ("Gemm", 29): lambda inputs: inputs[0].shape is None or len(inputs[0].shape) == 2,
+    ("GatherND", 29): lambda inputs: inputs[1].dtype == ir.DataType.INT64,
+}
 
 
 def unify_default_domain(model: onnx.ModelProto) -> None:
@@ -74,20 +85,36 @@ def _runnable_opset(
         return OLDEST_OPSET
     if opset <= newest:
         return opset
-    refusal = f"The model uses {name} and ONNX Runtime runs up to {newest}"
     # What an op means in an opset that the onnx package has not heard of, nobody here can tell.
     if opset > onnx.defs.C.schema_version_map().get(domain, (0, 0))[1]:
-        raise UnusableInputError(f"{refusal}: export it with an older opset.")
+        raise _too_new(name, newest)
     for node in nodes:
-        if changed_between(node, opset, newest):
-            raise UnusableInputError(
-                f"{refusal}, after which {node.op_type} changed: export it with an older opset."
-            )
+        version = _version(node, opset) or 0
+        only_widened = (node.op_type, version) in _WIDENED and not changed_between(node, version - 1, newest)
+        if changed_between(node, opset, newest) and not only_widened:
+            raise _too_new(name, newest, node.op_type)
     notes.append(
         f"The model's {name} was read as {newest}, the newest that ONNX Runtime runs: "
-        "none of its ops changed in between."
+        "it uses nothing that changed in between."
     )
     return newest
+
+
+def check_relabelled(model: ir.Model, declared_opset: int) -> None:
+    """Once types are known: refuse a node that needs what its op gained after the opset that is run."""
+    opset = model.opset_imports[""]
+    for (op_type, version), needs_nothing_new in _WIDENED.items():
+        if opset < version <= declared_opset:
+            nodes = (node for node in model.graph.all_nodes() if (node.domain, node.op_type) == ("", op_type))
+            if not all(needs_nothing_new(node.inputs) for node in nodes):
+                raise _too_new(f"opset {declared_opset}", opset, op_type)
+
+
+def _too_new(name: str, newest: int, op_type: str = "") -> UnusableInputError:
+    change = f", after which {op_type} changed" if op_type else ""
+    return UnusableInputError(
+        f"The model uses {name} and ONNX Runtime runs up to {newest}{change}: export it with an older opset."
+    )
 
 
 def _check_op(node: onnx.NodeProto, opset: int) -> None:

@@ -5,13 +5,15 @@ without serialising anything again.
 """
 
 import heapq
+import math
 from collections import ChainMap
 
 import numpy as np
 import onnx
 
 from halfcheck.rewrites.provenance import ORIGIN_KEY
-from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
+from halfcheck.service.audit.loading import limits
 from halfcheck.service.audit.loading.protos import (
     Names,
     all_graphs,
@@ -180,7 +182,7 @@ def _produce_outputs(graph: onnx.GraphProto, names: Names, node_names: Names) ->
 
 
 def _constant_value(node: onnx.NodeProto) -> onnx.TensorProto:
-    attribute = node.attribute[0]
+    attribute: onnx.AttributeProto = node.attribute[0]
     if attribute.name == "value":
         return attribute.t
     if attribute.name == "sparse_value":
@@ -196,6 +198,11 @@ def _densify_initializers(graph: onnx.GraphProto) -> None:
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     values, indices = (onnx.numpy_helper.to_array(part) for part in (sparse.values, sparse.indices))
+    if math.prod(sparse.dims) * values.itemsize > limits.MAX_SPARSE_BYTES:
+        raise CannotRunError(
+            f"The sparse tensor '{sparse.values.name}' is too large when dense: "
+            f"the limit is {limits.MAX_SPARSE_BYTES:,} bytes."
+        )
     dense = np.zeros(tuple(sparse.dims), values.dtype)
     if indices.ndim == 1:
         dense.flat[indices] = values

@@ -102,7 +102,7 @@ def _safetensors(file: Path) -> list[Arrays]:
     import safetensors
 
     try:
-        tensors = safetensors.deserialize(file.read_bytes())
+        tensors = safetensors.deserialize(file.read_bytes())  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         raise ValueError(error) from None
     return [

@@ -61,7 +61,16 @@ _TABLES = {
 _MASK_PORTS = {("EmbedLayerNormalization", 7), ("MultiHeadAttention", 4), ("Attention", 3)}
 _LENGTH_PORTS = {("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)}
 _POSITIVE_PORTS = {("Log", 0), ("Sqrt", 0), ("BatchNormalization", 4)}
-_COUNT_PORTS = {("Loop", 0), ("TopK", 1), ("Range", 1), ("Tile", 1), ("ConstantOfShape", 0), ("Expand", 1)}
+_COUNT_PORTS = {
+    ("Div", 1),
+    ("Mod", 1),
+    ("Loop", 0),
+    ("TopK", 1),
+    ("Range", 1),
+    ("Tile", 1),
+    ("ConstantOfShape", 0),
+    ("Expand", 1),
+}
 _SETTING_ELEMENTS = 4
 
 

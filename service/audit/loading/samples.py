@@ -39,16 +39,21 @@ class _Source:
 
 def load_samples(paths: Iterable[str | PathLike[str]], model: ir.Model) -> tuple[list[Sample], list[str]]:
     """The samples in `paths`, in order and in the model's declared types, and notes on what was adjusted."""
+    given = [Path(path) for path in paths]
     gatherer = _Gatherer(model)
     with ExitStack() as archives:
-        for path in map(Path, paths):
+        for path in given:
             with reading(path):
                 if path.is_dir():
                     gatherer.add_folder(path, path)
                 elif path.suffix.lower() == ".zip":
                     gatherer.add_folder(archives.enter_context(unpacked(path)), path)
+                elif len(given) > 1 and gatherer.is_result(path):
+                    gatherer.skipped.append(path.name)
                 else:
                     gatherer.add(_Source(path, path.name, found=False))
+    if given and not gatherer.samples:
+        raise UnusableInputError(f"The files {listing(gatherer.skipped)} are named like outputs, not inputs.")
     notes: list[str] = []
     if gatherer.skipped:
         notes.append(f"Skipped {listing(gatherer.skipped)}: no input of the model is in there.")
@@ -69,10 +74,15 @@ class _Gatherer:
         # For each folder, the sample that its files of one tensor each are filling.
         self._filling: dict[Path, Arrays] = {}
 
+    def is_result(self, file: Path) -> bool:
+        """Test data keeps the expected outputs beside the inputs, and they may well fit an input."""
+        is_tensor = file.suffix.lower() in TENSOR_FORMATS
+        return is_tensor and file.stem not in self._inputs and bool(_RESULTS.fullmatch(file.stem))
+
     def add_folder(self, folder: Path, given: Path) -> None:
         count, skipped = len(self.samples), len(self.skipped)
         for file in files_in(folder):
-            if file.suffix.lower() in (*NAMED_FORMATS, *TENSOR_FORMATS):
+            if file.suffix.lower() in (*NAMED_FORMATS, *TENSOR_FORMATS) and not self.is_result(file):
                 self.add(_Source(file, file.relative_to(folder).as_posix(), found=True))
         if len(self.samples) == count:
             others = listing(self.skipped[skipped:]) or "no .npz, .npy, .pb, .safetensors or .json file"
@@ -106,9 +116,6 @@ class _Gatherer:
 
     def _add_tensor(self, source: _Source) -> None:
         stem = source.file.stem
-        if stem not in self._inputs and _RESULTS.fullmatch(stem) and (source.found or self._filling):
-            # ONNX test data keeps the expected outputs beside the inputs.
-            return
         guess = self._input_for(stem)
         name, content = read_tensor(source.file, self._inputs[guess].type if guess else None)
         name = name if name in self._inputs else guess

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from halfcheck.service.audit.errors import CannotRunError
 from halfcheck.service.audit.loading import limits
-from halfcheck.service.audit.loading.describe import element_type, is_sequence, shape_text
+from halfcheck.service.audit.loading.describe import declared_shape, element_type, is_sequence, shape_text
 from halfcheck.service.audit.loading.roles import MASKS, Kind, Role
 
 # Exact in fp16 and bf16, so that the mask that is fed is never itself the fault.
@@ -124,7 +124,7 @@ class Drawing:
         for value, role in self._roles.items():
             shape = self._shapes[value]
             if role.kind in (Kind.INDEX, Kind.VALUE) and len(shape) > 1:
-                declared = value.shape or []
+                declared = declared_shape(value) or []
                 others = [axis for axis in range(len(shape)) if axis != _batch_axis(shape, rows)]
                 dynamic = [
                     axis for axis in others if axis < len(declared) and not isinstance(declared[axis], int)

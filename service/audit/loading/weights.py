@@ -11,6 +11,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.loading.files import relative_parts
 from halfcheck.service.audit.loading.locate import external_file
 from halfcheck.service.audit.loading.protos import all_graphs
 from halfcheck.service.audit.loading.wire import OWN_FILE, SMALL_BYTES
@@ -27,15 +28,21 @@ class Weights:
         self._model_file = model_file
         self._maps: dict[Path, mmap.mmap] = {}
         self._files: dict[str, Path] = {OWN_FILE: model_file}
+        self._locations: dict[Path, str] = {}
+
+    def files(self, model: onnx.ModelProto) -> dict[str, Path]:
+        """Each external data file by its location, as the model writes it."""
+        tensors = []
+        for graph in all_graphs(model.graph):
+            tensors += [*graph.initializer, *_attribute_tensors(graph), *_sparse_tensors(graph)]
+        entries = (entry for tensor in tensors if _is_external(tensor) for entry in tensor.external_data)
+        locations = (entry.value for entry in entries if entry.key == "location")
+        return {location: self._find(location) for location in locations if location != OWN_FILE}
 
     def embed_sparse(self, model: onnx.ModelProto) -> None:
         for graph in all_graphs(model.graph):
-            in_nodes = (
-                a.sparse_tensor for n in graph.node for a in n.attribute if a.HasField("sparse_tensor")
-            )
-            for sparse in (*graph.sparse_initializer, *in_nodes):
-                self._embed(sparse.values)
-                self._embed(sparse.indices)
+            for part in _sparse_tensors(graph):
+                self._embed(part)
 
     def take(self, model: onnx.ModelProto) -> dict[str, ir.TensorProtocol]:
         """Every initializer's tensor by name. The protobuf keeps only data that shape inference may read."""
@@ -101,7 +108,13 @@ class Weights:
 
     def _find(self, location: str) -> Path:
         if location not in self._files:
-            self._files[location] = external_file(self._model_file, location)
+            file = self._files[location] = external_file(self._model_file, location)
+            first = self._locations.setdefault(file, location)
+            if relative_parts(first) != relative_parts(location):
+                raise UnusableInputError(
+                    f"The model needs the external data files '{first}' and '{location}', "
+                    f"and there is only one '{file.name}': keep their folders, as a zip does."
+                )
         return self._files[location]
 
 
@@ -136,6 +149,15 @@ def _attribute_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
             if attribute.HasField("t"):
                 yield attribute.t
             yield from attribute.tensors
+
+
+def _sparse_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    attributes = (
+        attribute for node in graph.node if node.op_type == "Constant" for attribute in node.attribute
+    )
+    in_nodes = (attribute.sparse_tensor for attribute in attributes if attribute.HasField("sparse_tensor"))
+    for sparse in (*graph.sparse_initializer, *in_nodes):
+        yield from (sparse.values, sparse.indices)
 
 
 def _damaged(proto: onnx.TensorProto) -> UnusableInputError:

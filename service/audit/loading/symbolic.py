@@ -1,0 +1,40 @@
+"""Symbolic shape inference, held to filling in what onnx's own inference left unknown."""
+
+import contextlib
+
+import onnx_ir as ir
+
+from halfcheck.service.audit.loading.describe import declared_shape
+
+_CONTROL_FLOW = {"If", "Loop", "Scan"}
+
+
+def infer_symbolically(model: ir.Model) -> None:
+    # Imported late: most models never need it.
+    from onnx_shape_inference import infer_symbolic_shapes  # type: ignore[import-untyped, unused-ignore]
+
+    values = [value for graph in model.graphs() for value in graph.inputs]
+    values += [value for node in model.graph.all_nodes() for value in node.outputs]
+    before = {value: (value.type, None if value.shape is None else value.shape.copy()) for value in values}
+    input_dims = {dim for value in model.graph.inputs for dim in declared_shape(value) or []}
+    # It also raises on nodes that it misjudges. What it found up to there stands.
+    with contextlib.suppress(Exception):
+        infer_symbolic_shapes(model, warn_on_missing=False, adopt_declared_symbols=False)
+
+    # Where branches or iterations may differ in shape, it picks one. Nothing that follows can be trusted.
+    guessed: set[ir.Value | None] = set()
+    for value, (type_, shape) in before.items():
+        producer = value.producer()
+        if producer is None or producer.op_type in _CONTROL_FLOW:
+            if _fixed_sizes(shape) != _fixed_sizes(value.shape):
+                guessed.add(value)
+        elif not guessed.isdisjoint(producer.inputs):
+            guessed.add(value)
+        if shape is None and value not in guessed and (found := declared_shape(value)) is not None:
+            # ONNX Runtime takes dimensions of one name to be equal, so only the user's names are kept.
+            shape = ir.Shape([dim if isinstance(dim, int) or dim in input_dims else None for dim in found])
+        value.type, value.shape = type_ or value.type, shape
+
+
+def _fixed_sizes(shape: ir.Shape | None) -> list[int | None] | None:
+    return None if shape is None else [dim if isinstance(dim, int) else None for dim in shape]
