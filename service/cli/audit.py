@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from halfcheck.service.cli.options import (
-    INPUT_FILE,
+    INPUT_PATH,
     OUTPUT_FILE,
     OUTPUT_FOLDER,
     gate_options,
@@ -36,11 +36,11 @@ def _rewrites(context: click.Context, option: click.Parameter, value: str) -> st
 
 
 @click.command(short_help="Audit a model in half precision, and repair it.")
-@click.argument("model", type=INPUT_FILE)
+@click.argument("model", type=INPUT_PATH)
 @click.option(
     "--inputs",
     multiple=True,
-    type=click.Path(exists=True, path_type=Path),
+    type=INPUT_PATH,
     help="A sample file, such as an .npz, or a folder of them. Repeatable. Default: generated inputs.",
 )
 @click.option(
@@ -99,12 +99,19 @@ def audit(
     timeout: int,
     **gate_settings: Any,
 ) -> int:
-    """Say whether MODEL survives half precision, which node breaks, and what mends it."""
+    """Say whether MODEL survives half precision, which node breaks, and what mends it.
+
+    MODEL is an .onnx file, or a folder or zip archive that holds one.
+    """
     from halfcheck.service import audit as engine
+    from halfcheck.service.cli import isolation
+    from halfcheck.service.cli.files import check_outputs, model_outputs
     from halfcheck.service.cli.gating import Gating
-    from halfcheck.service.cli.isolation import run_isolated
+    from halfcheck.service.cli.progress import progress_bar
     from halfcheck.service.gate.decision import require_comparable
 
+    if "none" in devices and len(set(devices)) > 1:
+        raise click.UsageError("--device none cannot be combined with another device.")
     gating = Gating(**gate_settings)
     options = engine.AuditOptions.model_validate(
         {
@@ -122,13 +129,15 @@ def audit(
     options = gating.policy.apply_to(options)
     if gating.baseline:
         require_comparable(gating.baseline, precision)
-    outputs = {name: path for name, path in [("--fixed", fixed), ("--reproducers", reproducers)] if path}
-    gating.check_files([model, *inputs], outputs)
+    outputs = model_outputs("--fixed", fixed) | ({"--reproducers": reproducers} if reproducers else {})
+    check_outputs(outputs | gating.outputs, gating.inputs, model, inputs)
 
-    if server:
+    if server is None:
+        report = isolation.run_isolated(partial(engine.audit, model, options), timeout)
+    else:
         from halfcheck.service.client import audit_on_server
 
-        job = partial(audit_on_server, server, model, options, token=os.environ.get("HALFCHECK_TOKEN"))
-    else:
-        job = partial(engine.audit, model, options)
-    return gating.conclude(run_isolated(job, timeout), model, fixed)
+        token = os.environ.get("HALFCHECK_TOKEN")
+        with isolation.unwinding_on_sigterm(), progress_bar() as progress:
+            report = audit_on_server(server, model, options, token=token, progress=progress, timeout=timeout)
+    return gating.conclude(report, model, fixed)

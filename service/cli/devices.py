@@ -5,10 +5,10 @@ import json
 import click
 
 
-@click.command(short_help="List the devices that an audit can use here.")
+@click.command(short_help="List the GPU providers that an audit can use here.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def devices(as_json: bool) -> None:
-    """List each device, and why it cannot be used if it cannot."""
+    """List each GPU provider, and why it cannot be used if it cannot."""
     from halfcheck.service.audit.devices import list_devices
     from halfcheck.service.formats.wording import printable
 
@@ -17,6 +17,9 @@ def devices(as_json: bool) -> None:
         click.echo(json.dumps([device.model_dump(mode="json") for device in found], indent=1))
         return
     for device in found:
-        facts = [device.adapter, device.reason]
-        state = "usable" if device.usable else "missing"
-        click.echo(printable(f"{device.name:<11}{state:<9}{'; '.join(filter(None, facts))}".rstrip()))
+        if not device.usable:
+            click.echo(printable(f"{device.name:<10}missing  {device.reason}"))
+            continue
+        kind = "GPU hardware" if device.hardware else f"software, so only with --device {device.name}"
+        click.echo(printable(f"{device.name:<10}usable   {device.adapter}: {kind}"))
+    click.echo("The CPU reference and the simulated half-precision device always run.")

@@ -19,7 +19,7 @@ def example(folder: Path) -> None:
     for name in ("model.onnx", "inputs.npz"):
         if (folder / name).exists():
             raise click.UsageError(f"{folder / name} exists already; choose another folder.")
-    check_outputs({"The folder": folder}, [])
+    check_outputs({"The folder": folder})
     model, inputs = write_example(folder)
     command = ["halfcheck", "audit", model, "--inputs", inputs, "--fixed", folder / "fixed.onnx"]
     click.echo(f"Wrote the example. Audit it with:\n  {printable(shlex.join(map(str, command)))}")

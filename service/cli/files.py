@@ -3,7 +3,7 @@
 import os
 import tempfile
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -12,6 +12,7 @@ from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.report import Report
 
 STANDARD_OUTPUT = Path("-")
+_REPRODUCER_FILES = ("model.onnx", "inputs.npz", "expected.npz")
 
 
 def read_text(path: Path) -> str:
@@ -55,9 +56,28 @@ def _has_policy(project: Path) -> bool:
         return "tool.halfcheck" in text
 
 
-def check_outputs(outputs: Mapping[str, Path], inputs: Iterable[Path]) -> None:
+def model_outputs(option: str, path: Path | None) -> dict[str, Path]:
+    """A model's file, and the one that takes its weights when they exceed 2 GB."""
+    if path == STANDARD_OUTPUT:
+        raise UnusableInputError(f"{option} needs a file: a model cannot go to standard output.")
+    return {option: path, f"The weights of {option} in": Path(f"{path}.data")} if path else {}
+
+
+def check_outputs(
+    outputs: Mapping[str, Path],
+    inputs: Sequence[Path] = (),
+    model: Path | None = None,
+    samples: Sequence[Path] = (),
+) -> None:
     """Refuse outputs, keyed by their option, that cannot be written or would destroy something."""
+    inputs = [*inputs, *samples, *filter(None, [model])]
+    if model and any(path.is_file() for path in outputs.values()):
+        inputs += _files_behind(model, samples)
     taken = {_identity(path): f"the input {path}" for path in inputs}
+    # An input may itself be a reproducer, in a subfolder that this audit could write again.
+    for path in inputs if "--reproducers" in outputs else ():
+        if path.name in _REPRODUCER_FILES:
+            taken[_identity(path.absolute().parent.parent)] = f"the input {path}"
     for option, path in outputs.items():
         if owner := taken.get(_identity(path)):
             raise UnusableInputError(f"{option} {path} would overwrite {owner}.")
@@ -65,6 +85,18 @@ def check_outputs(outputs: Mapping[str, Path], inputs: Iterable[Path]) -> None:
     for option, path in outputs.items():
         if path != STANDARD_OUTPUT:
             _check_writable(option, path)
+
+
+def _files_behind(model: Path, samples: Sequence[Path]) -> list[Path]:
+    """External data, and the files of folders."""
+    from halfcheck.service.audit.loading import model_files
+    from halfcheck.service.audit.loading.files import files_in
+    from halfcheck.service.audit.loading.readers import NAMED_FORMATS, TENSOR_FORMATS
+
+    in_folders = (file for folder in samples if folder.is_dir() for file in files_in(folder))
+    sample_files = [file for file in in_folders if file.suffix.lower() in (*NAMED_FORMATS, *TENSOR_FORMATS)]
+    graph, external = model_files(model)
+    return [graph, *external.values(), *sample_files]
 
 
 def _identity(path: Path) -> object:

@@ -13,9 +13,9 @@ from halfcheck.service.cli.options import INPUT_FILE, gate_options
 @gate_options
 def gate(report: Path, **gate_settings: Any) -> int:
     """Judge REPORT, which `halfcheck audit --json` saved, and write it in other formats."""
-    from halfcheck.service.cli.files import read_report
+    from halfcheck.service.cli.files import check_outputs, read_report
     from halfcheck.service.cli.gating import Gating
 
     gating = Gating(**gate_settings)
-    gating.check_files([report], {})
+    check_outputs(gating.outputs, [report, *gating.inputs])
     return gating.conclude(read_report(report))

@@ -1,7 +1,6 @@
 """The half that `audit` and `gate` share: from a report to files, a summary and an exit status."""
 
 import os
-from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import click
 
 from halfcheck.service.audit.report import Report
-from halfcheck.service.cli.files import STANDARD_OUTPUT, check_outputs, find_policy, read_report, read_text
+from halfcheck.service.cli.files import STANDARD_OUTPUT, find_policy, read_report, read_text
 from halfcheck.service.formats import junit, markdown, sarif
 from halfcheck.service.formats.terminal import print_report
 from halfcheck.service.gate import GateResult, Policy, evaluate
@@ -36,14 +35,10 @@ class Gating:
             overrides["allowed_fallbacks"] = stated.allowed_fallbacks or []
         self.policy = stated.model_copy(update=overrides)
         self.baseline = read_report(baseline) if baseline else None
-        self._inputs = [path for path in (self._policy_path, baseline) if path]
+        self.inputs = [path for path in (self._policy_path, baseline) if path]
         self._formats = {name: path for name, path in formats.items() if path}
+        self.outputs = {f"--{name}": path for name, path in self._formats.items()}
         self._verbose = verbose
-
-    def check_files(self, inputs: Iterable[Path], outputs: Mapping[str, Path]) -> None:
-        """Check the report's files together with the command's other `inputs` and `outputs`."""
-        formats = {f"--{name}": path for name, path in self._formats.items()}
-        check_outputs({**outputs, **formats}, [*inputs, *self._inputs])
 
     def conclude(self, report: Report, model_path: Path | None = None, fixed_path: Path | None = None) -> int:
         result = evaluate(report, self.policy, self.baseline)
@@ -54,6 +49,7 @@ class Gating:
                 result,
                 verbose=self._verbose,
                 fixed_path=fixed_path,
+                policy_path=self._policy_path,
                 err=STANDARD_OUTPUT in self._formats.values(),
             )
         for name, path in self._formats.items():

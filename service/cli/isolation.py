@@ -7,12 +7,12 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import TypeVar, cast
 
 from halfcheck.service.audit.errors import CannotRunError
-from halfcheck.service.audit.options import Progress
 from halfcheck.service.cli.failures import explain
 from halfcheck.service.cli.progress import progress_bar
 
@@ -22,16 +22,26 @@ Result = TypeVar("Result")
 _Process = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn").Process  # type: ignore[attr-defined]
 
 
+@contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """A CI runner or a container engine stops a job with SIGTERM; `finally` blocks must still run."""
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 def run_isolated(job: Callable[..., Result], timeout_s: float) -> Result:
     """Return `job(progress=...)`, showing its progress on a terminal. `job` must be picklable."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
     deadline = time.monotonic() + timeout_s
     # The child's temporary files live here, so they go even when it is killed.
-    with tempfile.TemporaryDirectory(prefix="halfcheck-", ignore_cleanup_errors=True) as scratch, receiver:
+    folder = tempfile.TemporaryDirectory(prefix="halfcheck-", ignore_cleanup_errors=True)
+    with unwinding_on_sigterm(), folder as scratch, receiver:
         child = _Process(target=_work, args=(job, sender, scratch))
         child.start()
         sender.close()
-        previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
         stage = "starting"
         try:
             with progress_bar() as show:
@@ -41,7 +51,7 @@ def run_isolated(job: Callable[..., Result], timeout_s: float) -> Result:
                         return cast(Result, value)
                     if kind == "error":
                         raise value
-                    stage = value[0]
+                    stage = value[0][:1].lower() + value[0][1:]
                     show(*value)
             raise CannotRunError(
                 f"Stopped at the time limit of {timeout_s:g} s ({stage}); --timeout raises it."
@@ -52,7 +62,6 @@ def run_isolated(job: Callable[..., Result], timeout_s: float) -> Result:
         finally:
             child.kill()
             child.join()
-            signal.signal(signal.SIGTERM, previous)
 
 
 def _describe_death(status: int, stage: str) -> str:
@@ -66,11 +75,11 @@ def _describe_death(status: int, stage: str) -> str:
 
 def _work(job: Callable[..., object], sender: Connection, scratch: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
-    progress: Progress = lambda stage, fraction: sender.send(("progress", (stage, fraction)))  # noqa: E731
     try:
-        sender.send(("result", job(progress=progress)))
+        sender.send(("result", job(progress=lambda *step: sender.send(("progress", step)))))
     except Exception as error:
         sender.send(("error", explain(error)))
 

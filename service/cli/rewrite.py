@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from halfcheck.service.cli.options import INPUT_FILE, OUTPUT_FILE, split_names, timeout_option
+from halfcheck.service.cli.options import INPUT_PATH, OUTPUT_FILE, split_names, timeout_option
 
 if TYPE_CHECKING:
     from halfcheck.service.audit.options import Progress
@@ -31,7 +31,7 @@ def _rewrite(model: Path, rules: list[str], output: Path, *, progress: "Progress
 
 
 @click.command(short_help="Apply rewrite rules to a model, without running it.")
-@click.argument("model", type=INPUT_FILE)
+@click.argument("model", type=INPUT_PATH)
 @click.option("--rewrites", required=True, metavar="A,B", help="The rules to apply, in this order.")
 @click.option("-o", "--output", required=True, type=OUTPUT_FILE, metavar="OUT.onnx", help="Where to write.")
 @click.option(
@@ -40,14 +40,14 @@ def _rewrite(model: Path, rules: list[str], output: Path, *, progress: "Progress
 @timeout_option
 def rewrite(model: Path, rewrites: str, output: Path, timeout: int) -> None:
     """Apply exactly these rules to MODEL. Types stay as they are, and nothing is measured."""
-    from halfcheck.service.cli.files import check_outputs
+    from halfcheck.service.cli.files import check_outputs, model_outputs
     from halfcheck.service.cli.isolation import run_isolated
     from halfcheck.service.formats.wording import first_of, printable
 
     rules = split_names(rewrites)
     if not rules:
         raise click.UsageError("--rewrites needs the name of a rule; --list shows them.")
-    check_outputs({"--output": output}, [model])
+    check_outputs(model_outputs("--output", output), model=model)
     results = run_isolated(partial(_rewrite, model, rules, output), timeout)
     for result in results:
         outcome = "applied" if result.status == "kept" else "refused"

@@ -18,6 +18,7 @@ from halfcheck.service.gate import GateCheck, GateResult
 # A comment holds 65,536 characters.
 _MOST_ITEMS = 12
 _MOST_CHARACTERS = 10_000
+_RUNS_HEADER = "| Graph | Device | Relative L2 error | Unintended CPU fallbacks | Evidence |\n|-|-|-|-|-|\n"
 _PLAIN_WORD = re.compile(r"\(?([^\W_]+([-'][^\W_]+)*|-?[\d.,]+(e[-+]?\d+|x|%)?)\)?[.,:;]?")
 
 
@@ -47,7 +48,7 @@ def render(report: Report, result: GateResult) -> str:
         *_section(
             "Runs",
             [_run(run) for run in report.runs if run.precision == report.precision],
-            "| Graph | Device | Relative L2 error | Unintended CPU fallbacks | Evidence |\n|---|---|---|---|---|\n",
+            _RUNS_HEADER,
         ),
         *_section("Changes", [f"- {change}" for change in changes]),
     ]
@@ -72,7 +73,8 @@ def _section(title: str, items: list[str], header: str = "") -> list[str]:
 def _finding(finding: Finding) -> str:
     nodes = list(dict.fromkeys([finding.node, *finding.nodes]))
     remedy = f" **Remedy:** {_text(finding.remedy)}" if finding.remedy else ""
-    return f"- {_nodes(nodes)} ({_text(finding.op_type)}, {_code(finding.kind)}): {_text(finding.message)}{remedy}"
+    facts = f"{_text(finding.op_type)}, {_code(finding.kind)}"
+    return f"- {_nodes(nodes)} ({facts}): {_text(finding.message)}{remedy}"
 
 
 def _check(check: GateCheck) -> str:

@@ -27,7 +27,7 @@ class _Problem:
 
 
 def render(report: Report, result: GateResult, model_path: str | None = None) -> str:
-    """`model_path` is the model's path in its repository, with forward slashes. A report has only its name."""
+    """`model_path` is the model's path in its repository, with forward slashes; a report lacks it."""
     uri = quote(model_path or report.model.name)
     problems = list(_problems(report, result))
     driver = {

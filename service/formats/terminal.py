@@ -1,6 +1,7 @@
 """The summary that a user reads after an audit. It fits one screen unless it is verbose."""
 
 import math
+import os
 import shutil
 import textwrap
 from collections import Counter
@@ -57,11 +58,13 @@ def print_report(
     *,
     verbose: bool = False,
     fixed_path: Path | None = None,
+    policy_path: Path | None = None,
     err: bool = False,
 ) -> None:
     """Print the summary, in colour on a terminal. `fixed_path` is where the fixed model was asked for."""
     width = max(40, min(WIDTH, shutil.get_terminal_size((WIDTH, SCREEN_LINES)).columns))
-    click.echo("\n".join(_Summary(report, gate, verbose, fixed_path, width).lines()), err=err)
+    lines = _Summary(report, gate, verbose, fixed_path, policy_path, width).lines()
+    click.echo("\n".join(lines), err=err, color=False if os.environ.get("NO_COLOR") else None)
 
 
 @dataclass
@@ -70,6 +73,7 @@ class _Summary:
     gate: GateResult | None
     verbose: bool
     fixed_path: Path | None
+    policy_path: Path | None
     width: int
 
     def lines(self) -> list[str]:
@@ -159,6 +163,8 @@ class _Summary:
             lines += self.wrap(f"--verbose shows every detail{f', and {also}' if also else ''}.", 0)
         if gate := self.gate:
             lines += self.labelled(*(("PASS", _GOOD) if gate.passed else ("FAIL", _BAD)), gate.summary)
+            if self.policy_path:
+                lines.append(f"  Policy: {printable(str(self.policy_path))}")
             if not gate.passed and gate.gate == "original" and self.report.verdict == "repaired":
                 lines += self.wrap("If you ship the fixed model, judge that one with --gate fixed.", 2)
         return lines

@@ -200,13 +200,18 @@ def _fallbacks(policy: Policy, runs: list[Run]) -> Iterator[Outcome]:
     allowed = policy.allowed_fallbacks
     if allowed is None:
         return
-    placed = [run for run in runs if run.device not in ("cpu", "simulated") and run.placement]
+    placed = [
+        run for run in runs if run.device not in ("cpu", "simulated") and (run.placement or run.outputs)
+    ]
     if not placed:
         problem = (
             "No GPU placement was measured or predicted, so fallbacks are unknown; add --device or --predict."
         )
         yield Outcome("fallback", "CPU fallbacks", False, problem)
     for run in placed:
+        if not run.placement:
+            yield Outcome("fallback", f"CPU fallbacks on {run.device}", False, "Its placement is unknown.")
+            continue
         groups: dict[tuple[str, str], list[str]] = {}
         for entry in run.placement:
             if entry.fallback == "unintended" and not any(

@@ -1,0 +1,108 @@
+name: Halfcheck
+description: Fail the job when an ONNX model does not survive fp16, and say which node breaks.
+branding:
+  icon: check-circle
+  color: blue
+
+inputs:
+  model:
+    description: The ONNX model.
+    required: true
+  inputs:
+    description: Sample files or folders, one a line. Without any, inputs are generated.
+  gate:
+    description: The model that decides the result, `original` or `fixed`.
+  tolerance:
+    description: Largest relative L2 error of an output.
+  policy:
+    description: A TOML gate policy. By default, halfcheck.toml or [tool.halfcheck].
+  baseline:
+    description: An earlier JSON report. Only regressions fail.
+  fixed:
+    description: Where to write the fixed model.
+  arguments:
+    description: More options of `halfcheck audit`, one argument a line, such as `--dim=batch=2`.
+  server:
+    description: Audit on this Halfcheck server and not on the runner.
+  token:
+    description: The server's token.
+  report-dir:
+    description: The folder that gets report.json, report.html, junit.xml, report.sarif and summary.md.
+    default: halfcheck-report
+  python-version:
+    description: The Python that runs Halfcheck. The job's own Python stays as it is.
+    default: "3.11"
+
+outputs:
+  verdict:
+    description: "`safe`, `repaired` or `unsafe`; empty if the audit did not run."
+    value: ${{ steps.audit.outputs.verdict }}
+  exit-status:
+    description: 0 the gate passed, 1 it failed, 2 unusable input, 3 the audit could not run.
+    value: ${{ steps.audit.outputs.exit-status }}
+
+runs:
+  using: composite
+  steps:
+    - id: python
+      uses: actions/setup-python@v6
+      with:
+        python-version: ${{ inputs.python-version }}
+        update-environment: false
+
+    - name: Install Halfcheck
+      shell: bash
+      env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
+      run: |
+        if [[ ! -x $RUNNER_TEMP/halfcheck/bin/halfcheck ]]; then
+          "$PYTHON" -m venv "$RUNNER_TEMP/halfcheck"
+          "$RUNNER_TEMP/halfcheck/bin/pip" install --quiet -c "$GITHUB_ACTION_PATH/constraints.txt" "$GITHUB_ACTION_PATH"
+        fi
+
+    # Inputs reach the script as variables, so that none of them is ever read as code.
+    - id: audit
+      name: Audit the model
+      shell: bash
+      env:
+        INPUT_MODEL: ${{ inputs.model }}
+        INPUT_INPUTS: ${{ inputs.inputs }}
+        INPUT_GATE: ${{ inputs.gate }}
+        INPUT_TOLERANCE: ${{ inputs.tolerance }}
+        INPUT_POLICY: ${{ inputs.policy }}
+        INPUT_BASELINE: ${{ inputs.baseline }}
+        INPUT_FIXED: ${{ inputs.fixed }}
+        INPUT_ARGUMENTS: ${{ inputs.arguments }}
+        INPUT_SERVER: ${{ inputs.server }}
+        INPUT_REPORT_DIR: ${{ inputs.report-dir }}
+        HALFCHECK_TOKEN: ${{ inputs.token }}
+      run: |
+        bin="$RUNNER_TEMP/halfcheck/bin"
+        out="$INPUT_REPORT_DIR"
+        options=(
+          "--json=$out/report.json" "--html=$out/report.html" "--junit=$out/junit.xml"
+          "--sarif=$out/report.sarif" "--markdown=$out/summary.md"
+          ${INPUT_GATE:+"--gate=$INPUT_GATE"}
+          ${INPUT_TOLERANCE:+"--tolerance=$INPUT_TOLERANCE"}
+          ${INPUT_POLICY:+"--policy=$INPUT_POLICY"}
+          ${INPUT_BASELINE:+"--baseline=$INPUT_BASELINE"}
+          ${INPUT_FIXED:+"--fixed=$INPUT_FIXED"}
+          ${INPUT_SERVER:+"--server=$INPUT_SERVER"}
+        )
+        while read -r line; do options+=(${line:+"--inputs=$line"}); done <<< "$INPUT_INPUTS"
+        while read -r line; do options+=(${line:+"$line"}); done <<< "$INPUT_ARGUMENTS"
+
+        # The runner must not take a node's name for one of its commands.
+        marker="$("$bin/python" -c 'import secrets; print(secrets.token_hex())')"
+        echo "::stop-commands::$marker"
+        status=0
+        "$bin/halfcheck" audit "${options[@]}" -- "$INPUT_MODEL" 2>&1 || status=$?
+        echo "::$marker::"
+
+        echo "exit-status=$status" >> "$GITHUB_OUTPUT"
+        if ((status <= 1)); then
+          cat "$out/summary.md" >> "$GITHUB_STEP_SUMMARY"
+          "$bin/python" -c 'import json, sys; print("verdict=" + json.load(sys.stdin.buffer)["verdict"])' \
+            < "$out/report.json" >> "$GITHUB_OUTPUT"
+        fi
+        exit "$status"

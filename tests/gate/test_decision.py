@@ -1,0 +1,190 @@
+import math
+
+import pytest
+
+from halfcheck.service.audit import Report, UnusableInputError
+from halfcheck.service.gate import Policy, evaluate
+from tests.gate.reports import finding, fixed, output, overflowing, repaired, report, run, tensor
+
+
+def passes(judged, baseline=None, **policy):
+    """Through JSON, as a saved report comes back."""
+    saved = [each and Report.model_validate_json(each.model_dump_json()) for each in (judged, baseline)]
+    return evaluate(saved[0], Policy(**policy), saved[1]).passed
+
+
+def waive(*nodes, **fields):
+    return [{"node": node, "reason": "Kept in fp32 in production.", **fields} for node in nodes]
+
+
+def test_the_default_gate_follows_the_verdict():
+    assert passes(report(run(0.001), findings=[finding("a", severity="warning")]))
+    assert not passes(overflowing())
+    assert not passes(repaired())
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        report(),
+        report(run(math.nan)),
+        report(run(math.inf)),
+        report(run(0.001), run(0.5, device="cuda")),
+        report(run(0.001), run(device="cuda", passed=False), verdict="safe"),
+        report(run(0.001), verdict="unsafe"),
+        report(run(0.001), findings=[finding("mask")]),
+        report(run(output(0.001, worst_row=1.0))),
+        report(run(output(0.001, passed=False))),
+    ],
+)
+def test_no_failure_slips_through(broken):
+    assert not passes(broken)
+    assert not passes(broken, tolerance=0.02)
+
+
+def test_another_tolerance_judges_a_saved_report_anew():
+    assert not passes(report(run(0.005)), tolerance=0.001)
+    assert passes(overflowing(error=0.05), tolerance=0.1)
+    assert not passes(overflowing(error=0.05), tolerance=0.04)
+
+
+def test_each_output_has_its_own_tolerance():
+    two = report(run(output(0.05, "y"), output(0.005, "z")))
+    assert passes(two, output_tolerances={"y": 0.1})
+    assert not passes(two, output_tolerances={"y": 0.1, "z": 0.001})
+    assert not passes(two, output_tolerances={"z": 0.1})
+    with pytest.raises(UnusableInputError, match="'logits', but the model's outputs are y, z"):
+        passes(two, output_tolerances={"logits": 0.1})
+
+
+def test_a_general_tolerance_only_tightens_an_outputs_own():
+    assert not passes(report(run(output(0.005, tolerance=0.001))), tolerance=0.1)
+    assert not passes(report(run(output(0.3, tolerance=0.5))), tolerance=0.01)
+
+
+def test_the_fixed_gate_needs_a_verified_model_that_holds_everywhere():
+    assert passes(repaired(), gate="fixed")
+    assert not passes(repaired(), gate="fixed", tolerance=0.0001)
+    assert not passes(report(run(0.001)), gate="fixed")
+    assert not passes(report(run(0.001), fixed=fixed()), gate="fixed")
+    runs = run(0.001, graph="rewritten"), run(0.5, graph="rewritten", device="cuda")
+    assert not passes(report(*runs, fixed=fixed()), gate="fixed", waivers=waive("*"))
+
+
+def test_nothing_excuses_an_unverified_model():
+    unverified = repaired(verified=False)
+    assert not passes(unverified, unverified, gate="fixed", tolerance=100.0, waivers=waive("*"))
+
+
+def test_a_waiver_must_cover_every_node_of_every_cause():
+    two = report(run(1.0), findings=[finding("a.0", "a.1"), finding("b", kind="underflow")])
+    assert passes(two, waivers=waive("a.*", "b"))
+    assert not passes(two, waivers=waive("a.0", "b"))
+    assert not passes(two, waivers=waive("a.*"))
+    assert not passes(two, waivers=waive("*", kind="overflow"))
+
+
+def test_a_waiver_excuses_only_the_failure_that_its_finding_explains():
+    everything = waive("*")
+    assert not passes(report(run(1.0)), waivers=everything)
+    assert not passes(overflowing(), tolerance=0.001, waivers=everything)
+    on_device_alone = run(output(1.0), output(0.001, "z")), run(output(0.5, "z"), device="cuda")
+    assert not passes(report(*on_device_alone, findings=[finding("a")]), waivers=everything)
+    assert not passes(report(run(1.0), findings=[finding("a", device="cuda")]), waivers=everything)
+    both = report(run(1.0), run(1.0, device="cuda"), findings=[finding("a")])
+    assert passes(both, waivers=everything)
+
+
+def test_the_result_gives_a_waivers_reason_and_names_an_idle_one():
+    result = evaluate(overflowing("a"), Policy(waivers=waive("a", "gone")))
+    assert {(each.status, each.excuse) for each in result.checks} == {
+        ("waived", "Kept in fp32 in production.")
+    }
+    assert result.notes == ["The waiver for gone matched nothing."]
+
+
+@pytest.mark.parametrize(
+    ("now", "before", "expected"),
+    [
+        (overflowing("a"), overflowing("a"), True),
+        (overflowing("a"), overflowing("b", "a"), True),
+        (overflowing("a", error=0.52), overflowing("a", error=0.5), True),
+        (overflowing("a", error=math.inf), overflowing("a", error=math.inf), True),
+        (report(run(0.009)), report(run(0.001)), True),
+        (overflowing("a", error=0.6), overflowing("a", error=0.5), False),
+        (overflowing("a", error=math.inf), overflowing("a"), False),
+        (overflowing("a", "b"), overflowing("a"), False),
+        (overflowing("b"), overflowing("a"), False),
+        (overflowing("a"), report(run(0.001)), False),
+        (overflowing("a"), report(run(1.0), findings=[finding("a", severity="warning")]), False),
+        (report(run(output(0.05, worst_row=1.0))), report(run(0.05)), False),
+        (report(run(1.0), run(1.0, device="cuda")), report(run(1.0)), False),
+        (report(run(output(1.0), output(1.0, "z"))), report(run(1.0)), False),
+        (
+            report(run(output(math.inf, new_non_finite=900))),
+            report(run(output(math.inf, new_non_finite=2))),
+            False,
+        ),
+    ],
+)
+def test_with_a_baseline_only_regressions_fail(now, before, expected):
+    assert passes(now, before) is expected
+
+
+def test_a_baseline_and_a_waiver_can_share_a_finding():
+    assert passes(overflowing("a", "b"), overflowing("a"), waivers=waive("b"))
+
+
+def test_a_baseline_of_another_precision_is_refused():
+    with pytest.raises(UnusableInputError, match="bf16"):
+        passes(overflowing(), overflowing(precision="bf16"))
+
+
+@pytest.mark.parametrize(
+    ("device_run", "expected"),
+    [
+        (run(0.001, device="cuda"), True),
+        (run(0.001, device="cuda", evidence="predicted"), False),
+        (run(device="cuda", evidence="not_run"), False),
+        (run(0.001, device="cuda", precision="fp32"), False),
+        (run(0.001, device="webgpu"), False),
+    ],
+)
+def test_a_required_device_must_really_have_run(device_run, expected):
+    judged = report(run(0.001), device_run)
+    assert passes(judged, judged, required_devices=["cuda"]) is expected
+
+
+def test_headroom():
+    tight = report(run(0.001), tensors=[tensor("a", 1.3), tensor("b", 50)])
+    assert passes(tight, min_headroom=1.2)
+    assert not passes(tight, min_headroom=2.0)
+    assert passes(tight, min_headroom=2.0, waivers=waive("a", kind="headroom"))
+    assert passes(tight, tight, min_headroom=2.0)
+    assert not passes(tight, report(run(0.001), tensors=[tensor("a", 1.9)]), min_headroom=2.0)
+    assert not passes(report(run(0.001)), min_headroom=2.0)
+
+
+def test_a_harmless_overflow_needs_no_headroom():
+    harmless = report(run(0.001), findings=[finding("cube", severity="info")], tensors=[tensor("cube", 0.1)])
+    assert passes(harmless, min_headroom=2.0)
+
+
+def test_fallbacks():
+    def placed(**on_cpu):
+        return report(run(0.001), run(0.001, device="webgpu", on_cpu=on_cpu))
+
+    assert passes(placed(norm1="LRN"))
+    assert passes(placed(), allowed_fallbacks=[])
+    assert not passes(placed(norm1="LRN"), allowed_fallbacks=[])
+    assert passes(placed(norm1="LRN", test="IsNaN"), allowed_fallbacks=["LRN", "te*"])
+    assert not passes(placed(norm1="LRN", norm2="LRN"), allowed_fallbacks=["norm1"])
+    assert passes(placed(norm1="LRN"), placed(norm1="LRN"), allowed_fallbacks=[])
+    assert not passes(placed(norm1="LRN", norm2="LRN"), placed(norm1="LRN"), allowed_fallbacks=[])
+
+
+def test_unknown_placement_is_not_an_absence_of_fallbacks():
+    unplaced = report(run(0.001))
+    assert not passes(unplaced, unplaced, allowed_fallbacks=[])
+    one_unplaced = report(run(0.001), run(0.001, device="webgpu", on_cpu={}), run(0.001, device="cuda"))
+    assert not passes(one_unplaced, allowed_fallbacks=[])

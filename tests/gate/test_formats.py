@@ -1,0 +1,155 @@
+import json
+import math
+from pathlib import Path
+from xml.etree import ElementTree
+
+import jsonschema
+import pytest
+from markdown_it import MarkdownIt
+
+from halfcheck.service.audit.report.repair import Rewrite
+from halfcheck.service.formats import junit, markdown, sarif
+from halfcheck.service.formats.terminal import print_report
+from halfcheck.service.gate import Policy, evaluate
+from tests.gate.reports import finding, fixed, overflowing, repaired, report, run
+from tests.support import require
+
+SARIF_SCHEMA = Path(__file__).parents[2] / ".tools/lint/sarif-2.1.0-rtm.5.json"
+ODD_NAME = "[red]`a` | <b>x</b> ![i](u) **c** @all {0} \x1b[2J\x00\n# h \u202e\uffff"
+WAIVED = Policy(waivers=[{"node": "square", "reason": "Known upstream."}])
+
+
+def odd():
+    findings = [finding(ODD_NAME, message=f"{ODD_NAME} overflows.", remedy=f"Keep {ODD_NAME} in fp32.")]
+    runs = run(math.inf), run(1.0, device="cuda", adapter=ODD_NAME, on_cpu={ODD_NAME: "LRN"})
+    rewrites = [Rewrite(rule="pow2_div", nodes=[ODD_NAME], status="kept", reason=ODD_NAME)]
+    return report(*runs, findings=findings, rewrites=rewrites, name=ODD_NAME, notes=[ODD_NAME])
+
+
+def huge():
+    def names(group):
+        return [f"/model/decoder/layers.{layer}/{'self_attention/' * 6}{group}" for layer in range(30)]
+
+    sentence = "It reaches 196,903, and fp16 ends at 65,504. " * 5
+    return report(
+        *(
+            run(1.0, graph=graph, device=device, precision=precision, on_cpu=dict.fromkeys(names(0), "LRN"))
+            for graph in ("original", "rewritten")
+            for device in ("simulated", "webgpu", "cuda", "tensorrt")
+            for precision in ("fp32", "tf32", "fp16")
+        ),
+        findings=[
+            finding(*names(f"{severity}{group}"), severity=severity, message=sentence, remedy=sentence)
+            for severity in ("error", "warning", "info")
+            for group in range(100)
+        ],
+        rewrites=[Rewrite(rule="r", nodes=names(i), status="kept", reason=sentence) for i in range(50)],
+        notes=[sentence] * 20,
+        fixed=fixed(verified=False),
+    )
+
+
+def rendered(module, judged, **policy):
+    return module.render(judged, evaluate(judged, Policy(**policy)))
+
+
+def printed(capsys, judged, policy=None, **options):
+    print_report(judged, evaluate(judged, policy or Policy()), **options)
+    return capsys.readouterr().out
+
+
+CASES = [
+    (report(run(0.001)), Policy()),
+    (overflowing(), Policy()),
+    (overflowing(), WAIVED),
+    (repaired(), Policy(gate="fixed")),
+    (repaired(verified=False), Policy(gate="fixed")),
+    (report(run(0.001)), Policy(required_devices=["cuda"])),
+    (odd(), Policy(allowed_fallbacks=[])),
+]
+
+
+@pytest.mark.parametrize(("judged", "policy"), CASES)
+def test_every_format_agrees_with_the_gate(judged, policy, capsys):
+    result = evaluate(judged, policy)
+    suite = ElementTree.fromstring(junit.render(judged, result).encode()).find("testsuite")
+    assert int(suite.get("failures")) == len(suite.findall("testcase/failure"))
+    assert int(suite.get("tests")) == len(suite.findall("testcase")) > 0
+    assert (suite.get("failures") == "0") is result.passed
+    levels = [each["level"] for each in json.loads(sarif.render(judged, result))["runs"][0]["results"]]
+    assert ("error" not in levels) is result.passed
+    assert markdown.render(judged, result).startswith("## Halfcheck passed") is result.passed
+    assert ("\nPASS " in printed(capsys, judged, policy)) is result.passed
+
+
+@pytest.mark.parametrize(("judged", "policy"), CASES)
+def test_sarif_is_valid(judged, policy):
+    require(SARIF_SCHEMA.exists(), "the SARIF schema from .ci/install-linters")
+    log = json.loads(sarif.render(judged, evaluate(judged, policy)))
+    jsonschema.validate(log, json.loads(SARIF_SCHEMA.read_text()))
+
+
+def test_sarif_locates_a_finding_and_keeps_its_identity_when_the_numbers_change():
+    def result_for(judged):
+        log = sarif.render(judged, evaluate(judged, Policy()), "my models/a.onnx")
+        return json.loads(log)["runs"][0]["results"]
+
+    first, on_output = result_for(overflowing("a", "b"))
+    [location] = first["locations"]
+    assert location["physicalLocation"]["artifactLocation"]["uri"] == "my%20models/a.onnx"
+    assert [each["name"] for each in location["logicalLocations"]] == ["a", "b"]
+    assert first["partialFingerprints"] != on_output["partialFingerprints"]
+    assert on_output["partialFingerprints"] == result_for(overflowing(error=0.3))[1]["partialFingerprints"]
+
+
+def test_a_waivers_reason_reaches_every_format(capsys):
+    result = evaluate(overflowing(), WAIVED)
+    for module in (junit, sarif, markdown):
+        assert "Known upstream." in module.render(overflowing(), result)
+    assert "Known upstream." in printed(capsys, overflowing(), WAIVED)
+
+
+def test_a_name_stays_text_in_markdown():
+    def elements(judged):
+        tokens = MarkdownIt().enable("table").parse(rendered(markdown, judged, allowed_fallbacks=[]))
+        return [*tokens, *(child for token in tokens for child in token.children or [])]
+
+    found = elements(odd())
+    assert not {"html_inline", "html_block", "image", "link_open"} & {each.type for each in found}
+    assert not any("@all" in each.content for each in found if each.type == "text")
+    assert sum(each.type == "td_open" for each in found) == 10
+    assert any(each.content.startswith("[red]`a` | <b>x</b>") for each in found if each.type == "code_inline")
+
+
+def test_markdown_fits_a_comment():
+    assert len(rendered(markdown, huge(), allowed_fallbacks=[])) < 65_536
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_a_name_stays_text_on_a_terminal(capsys, verbose):
+    text = printed(capsys, odd(), Policy(allowed_fallbacks=[]), verbose=verbose)
+    assert text.replace("\n", "").isprintable()
+    assert r"[red]`a` | <b>x</b> ![i](u) **c** @all {0} \x1b[2J\x00\n# h \u202e" in text
+
+
+def test_the_summary_of_any_model_fits_one_screen(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    judged = huge()
+    text = printed(capsys, judged, Policy(allowed_fallbacks=[], min_headroom=2.0))
+    assert sum(math.ceil(len(line) / 100) or 1 for line in text.splitlines()) <= 40
+    assert judged.findings[0].node in text
+    assert "Remedy:" in text
+    assert "errors not shown" in text
+    assert "100 harmless findings" in text
+
+
+def test_verbose_names_every_node(capsys):
+    judged = huge()
+    words = set(printed(capsys, judged, verbose=True).split())
+    assert {node for each in judged.findings for node in each.nodes} <= words
+
+
+def test_a_software_adapter_is_not_shown_as_a_gpu(capsys):
+    judged = report(run(0.001), run(0.001, device="webgpu", adapter="llvmpipe", hardware=False))
+    assert "measured on a software adapter" in printed(capsys, judged)
+    assert "measured on a software adapter" in rendered(markdown, judged)
