@@ -38,5 +38,6 @@ class Layout:
 
 FOLDED = "Folded into a constant before the run."
 REMOVED = "Removed by the graph optimiser."
+EXPANDED = "Expanded into the ops that define it."
 SHAPE_COMPUTATION = "A shape computation, which is cheapest on the CPU."
 CPU_PREFERRED = "Its inputs are on the CPU already, so ONNX Runtime keeps it there to save a copy."

@@ -8,6 +8,7 @@ from halfcheck.gpu.formats import HALF_TYPES
 from halfcheck.gpu.placement import layout, roles
 from halfcheck.gpu.placement.kernel_table import KernelTable
 from halfcheck.gpu.placement.layout import Layout, Site, Transfer
+from halfcheck.gpu.placement.optimiser import Simplified
 from halfcheck.gpu.runtime import CPU_PROVIDER
 
 # GPU kernels read arguments such as shapes and axes from host memory. The registry does not expose
@@ -45,24 +46,25 @@ class _Prediction:
         self._opsets, self._provider, self._table = model.opset_imports, provider, table
         self._constants = roles.constant_nodes(model)
         self._shapes = roles.shape_nodes(model, self._constants)
+        self._graph = Simplified(model, self._constants)
         self.sites: dict[ir.Node, Site] = {}
         self.on_host: set[ir.Value] = set()
         self.copied: dict[ir.Value, None] = {}
         # ONNX Runtime looks for nodes to leave on the CPU only downstream of a Shape or a Size.
-        self._after_shape: set[ir.Value] = set()
+        self._after_shape: set[ir.Value | None] = set()
         for node in model.graph.all_nodes():
-            self._place(node)
+            site = self.sites[node] = self._site(node)
+            if site.kernel == node.name:
+                self._track_memory(node, site)
 
-    def _place(self, node: ir.Node) -> None:
-        site = self.sites[node] = self._site(node)
-        if node in self._constants:
-            return
-        if not site.on_gpu or (node.op_type in _WRITES_TO_HOST and site.kernel):
+    def _track_memory(self, node: ir.Node, site: Site) -> None:
+        inputs = self._graph.inputs(node)
+        if not site.on_gpu or node.op_type in _WRITES_TO_HOST:
             self.on_host.update(node.outputs)
-            if node.op_type in _WRITES_TO_HOST or self._after_shape.intersection(node.inputs):
+            if site.on_gpu or self._after_shape.intersection(inputs):
                 self._after_shape.update(node.outputs)
-        for position, value in enumerate(node.inputs):
-            if value is None or value.producer() is None or value.producer() in self._constants:
+        for position, value in enumerate(inputs):
+            if value is None or value.producer() is None or self._graph.is_constant(value):
                 continue
             if (value in self.on_host) != (not site.on_gpu or _reads_from_host(node, position)):
                 self.copied[value] = None
@@ -70,11 +72,13 @@ class _Prediction:
     def _site(self, node: ir.Node) -> Site:
         if node in self._constants:
             return Site(self._provider, layout.FOLDED)
-        if node.op_type in {"Identity", "Dropout"} and not node.outputs[0].is_graph_output():
-            return Site(CPU_PROVIDER if node.inputs[0] in self.on_host else self._provider, layout.REMOVED)
+        if node in self._graph.idle or node in self._graph.unread:
+            return Site(self._provider, layout.REMOVED)
+        if node in self._graph.repeats:
+            return self.sites[self._graph.repeats[node]]
         missing = self._table.why_missing(node, self._opsets)
         if missing and self._table.is_expanded(node, self._opsets):
-            return Site(self._provider, "Expanded into the ops that define it.", kernel=node.name)
+            return Site(self._provider, layout.EXPANDED, kernel=node.name)
         if not missing and not self._prefers_cpu(node):
             return Site(self._provider, kernel=node.name)
         if node in self._shapes:
@@ -85,9 +89,10 @@ class _Prediction:
 
     def _prefers_cpu(self, node: ir.Node) -> bool:
         """ONNX Runtime keeps a node on the CPU when moving it would only add a copy."""
-        if not self._after_shape.intersection(node.inputs):
+        inputs = self._graph.inputs(node)
+        if not self._after_shape.intersection(inputs):
             return False
-        for position, value in enumerate(node.inputs):
+        for position, value in enumerate(inputs):
             if value is None:
                 continue
             if value.dtype in HALF_TYPES:
@@ -99,8 +104,6 @@ class _Prediction:
         return True
 
     def _is_small_constant(self, value: ir.Value) -> bool:
-        if not (value.is_initializer() or value.producer() in self._constants):
-            return False
-        return (
-            value.shape is None or not value.shape.is_static() or prod(value.shape.numpy()) <= _SMALL_CONSTANT
-        )
+        shape = value.shape
+        is_large = shape is not None and shape.is_static() and prod(shape.numpy()) > _SMALL_CONSTANT
+        return self._graph.is_constant(value) and not is_large

@@ -21,7 +21,7 @@ def constant_nodes(model: ir.Model) -> set[ir.Node]:
     """The nodes that ONNX Runtime computes once, when it creates a session."""
     found: set[ir.Node] = set()
     for node in model.graph.all_nodes():
-        if has_subgraph(node) or node.op_type == "DequantizeLinear" or _is_random(node):
+        if has_subgraph(node) or node.op_type == "DequantizeLinear" or is_random(node):
             continue
         inputs = [value for value in node.inputs if value is not None]
         known_shape = node.op_type == "Shape" and inputs[0].shape is not None and inputs[0].shape.is_static()
@@ -41,7 +41,7 @@ def shape_nodes(model: ir.Model, constants: set[ir.Node]) -> set[ir.Node]:
     return found
 
 
-def _is_random(node: ir.Node) -> bool:
+def is_random(node: ir.Node) -> bool:
     return node.op_type.startswith("Random") or node.op_type in {"Bernoulli", "Multinomial", "Dropout"}
 
 
@@ -51,7 +51,7 @@ def _stays_small(node: ir.Node) -> bool:
     shape = node.outputs[0].shape
     if shape is not None and shape.is_static():
         return prod(shape.numpy()) <= _LARGEST_SHAPE_TENSOR
-    if node.op_type in {"Range", "ConstantOfShape", "Expand", "Tile"} or _is_random(node):
+    if node.op_type in {"Range", "ConstantOfShape", "Expand", "Tile"} or is_random(node):
         # These can build a tensor of any size. From an integer vector they build another shape.
         is_integer_vector = (
             shape is not None and len(shape) <= 1 and node.outputs[0].dtype == ir.DataType.INT64

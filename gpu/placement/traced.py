@@ -6,16 +6,19 @@ belongs to the kernel that writes the first surviving tensor after it.
 
 import re
 from dataclasses import replace
+from functools import cached_property
 
 import onnx_ir as ir
 
 from halfcheck.gpu.placement import layout, roles
 from halfcheck.gpu.placement.kernel_table import KernelTable, input_types
 from halfcheck.gpu.placement.layout import Layout, Site, Transfer
+from halfcheck.gpu.placement.optimiser import Simplified
 from halfcheck.gpu.placement.trace import Kernel, Trace
 from halfcheck.gpu.runtime import CPU_PROVIDER
 
 _RENAMING = re.compile(r"(_token_\d+)+$")
+_EXPANSION_MARK = "_inlfunc_"
 _COPY_OPS = ("MemcpyToHost", "MemcpyFromHost")
 _PASSES_THROUGH = frozenset({"Identity", "Dropout", "Cast", "Expand", "Reshape", "Transpose"})
 
@@ -36,12 +39,17 @@ def traced_layout(model: ir.Model, trace: Trace, provider: str, table: KernelTab
 class _Matching:
     def __init__(self, model: ir.Model, trace: Trace, provider: str, table: KernelTable | None) -> None:
         self._model, self._trace, self._provider, self._table = model, trace, provider, table
+        self._title = table.title if table else provider.removesuffix("ExecutionProvider")
         self._nodes = {node.name or "": node for node in model.graph.all_nodes()}
         self._constants = roles.constant_nodes(model)
         self._shapes = roles.shape_nodes(model, self._constants)
         self._writers = {output: kernel for kernel in trace.kernels for output in kernel.outputs}
+        self._tensors = {value.name for node in self._nodes.values() for value in node.outputs}
+        self._tensors |= {value.name for graph in model.graphs() for value in graph.inputs}
         self._kernels = self._survivors()
         self._survivor_of = {kernel.name: node for node, kernel in self._kernels.items()}
+        self._graph = Simplified(model, self._constants)
+        self._repeats = self._share_among_repeats()
         self._absorb_vanished()
 
     def sites(self) -> dict[str, Site]:
@@ -68,11 +76,21 @@ class _Matching:
                 found.setdefault(node, kernel)
         return found
 
+    def _share_among_repeats(self) -> set[ir.Node]:
+        """Of nodes that compute the same, any one may have survived. Returns the others."""
+        repeats = self._graph.repeats
+        shared = {repeats.get(node, node): kernel for node, kernel in self._kernels.items()}
+        others = {
+            n for n in (*repeats, *repeats.values()) if n not in self._kernels and repeats.get(n, n) in shared
+        }
+        self._kernels.update((node, shared[repeats.get(node, node)]) for node in others)
+        return others
+
     def _absorb_vanished(self) -> None:
-        vanished = [n for n in self._nodes.values() if n not in self._kernels and n not in self._constants]
+        settled = self._kernels.keys() | self._constants | self._graph.idle
+        vanished = [node for node in self._nodes.values() if node not in settled]
         for node in reversed(vanished):
-            kernel = self._writer(node) or self._fused_reader(node)
-            if kernel and not (node.op_type == "Identity" and kernel.name in self._survivor_of):
+            if kernel := self._writer(node) or self._fused_reader(node):
                 self._kernels[node] = kernel
         # A change of data layout renames the tensors too, so an activation is found from its input.
         for node in vanished:
@@ -83,8 +101,10 @@ class _Matching:
                 self._kernels[node] = self._kernels[sources[0]]
 
     def _writer(self, node: ir.Node) -> Kernel | None:
-        for value in node.outputs:
-            kernel = self._writers.get(value.name or "")
+        # A change of data layout names a tensor after the node that wrote it.
+        renamed = [] if node.name in self._tensors else [node.name]
+        for name in [*(value.name for value in node.outputs if value.name), *renamed]:
+            kernel = self._writers.get(name or "")
             while kernel and node.op_type != kernel.op_type and self._is_inserted(kernel):
                 kernel = self._writers.get(kernel.inputs[0])
             if kernel:
@@ -93,16 +113,52 @@ class _Matching:
 
     def _fused_reader(self, node: ir.Node) -> Kernel | None:
         for reader in node.successors():
-            kernel = self._kernels.get(reader)
-            if kernel and self._survivor_of.get(kernel.name) is not reader:
+            if reader in self._kernels and reader not in self._repeats:
+                if self._survivor_of.get(self._kernels[reader].name) is not reader:
+                    return self._kernels[reader]
+            elif reader in self._graph.idle and (
+                kernel := self._writer(reader) or self._fused_reader(reader)
+            ):
                 return kernel
         return None
 
     def _is_inserted(self, kernel: Kernel) -> bool:
-        return kernel.op_type in (*_COPY_OPS, "Cast", "Transpose") and kernel.name not in self._survivor_of
+        is_plumbing = kernel.op_type in (*_COPY_OPS, "Cast", "Transpose") and not self._is_expansion(kernel)
+        return is_plumbing and kernel.name not in self._survivor_of
+
+    def _is_expansion(self, kernel: Kernel) -> bool:
+        return any(_EXPANSION_MARK in name for name in (*kernel.inputs, *kernel.outputs))
+
+    def _expanded(self, last: Kernel) -> Site:
+        """An op that became several is a fallback if any of them works on data on the CPU."""
+        parts, pending = {}, [last]
+        while pending:
+            kernel = pending.pop()
+            if kernel.name not in parts:
+                parts[kernel.name] = kernel
+                pending += [
+                    self._writers[n] for n in kernel.inputs if _EXPANSION_MARK in n and n in self._writers
+                ]
+        for part in parts.values():
+            if part.provider == CPU_PROVIDER and part.name in self._on_data:
+                reason = f"It expands into other ops, and {self._title} declined a {part.op_type} among them."
+                return Site(CPU_PROVIDER, reason, "unintended", last.name)
+        return Site(self._provider, layout.EXPANDED, kernel=last.name)
+
+    @cached_property
+    def _on_data(self) -> set[str]:
+        """The kernels that depend on more than shapes and constants, leaving out those that only convert."""
+        data, found = set(self._tensors), set()
+        for kernel in self._trace.kernels:
+            if kernel.op_type not in ("Shape", "Size") and data.intersection(kernel.inputs):
+                data.update(kernel.outputs)
+                found.update([] if kernel.name.startswith("InsertedPrecisionFreeCast") else [kernel.name])
+        return found
 
     def _running(self, node: ir.Node, kernel: Kernel) -> Site:
         survivor = self._survivor_of.get(kernel.name)
+        if survivor is None and self._is_expansion(kernel) and node not in self._shapes:
+            return self._expanded(kernel)
         site = Site(kernel.provider, kernel=kernel.name)
         if kernel.provider == CPU_PROVIDER:
             if node in self._shapes:
@@ -112,12 +168,13 @@ class _Matching:
             return replace(site, reason=self._why_declined(survivor or node), fallback="unintended")
         if kernel.provider != self._provider:
             return replace(site, reason=self._why_declined(node))
-        if survivor is node or (survivor is None and kernel.op_type == node.op_type):
+        if survivor is node or node in self._repeats or (survivor is None and kernel.op_type == node.op_type):
             return site
         host = f"node '{survivor.name}'" if survivor is not None else f"one {kernel.op_type} kernel"
         return replace(site, reason=f"Fused into {host}.")
 
     def _why_declined(self, node: ir.Node) -> str:
         known = self._table and self._table.why_missing(node, self._model.opset_imports)
-        title = self._provider.removesuffix("ExecutionProvider")
-        return known or f"{title} declined this {node.op_type}, with inputs of type {input_types(node)}."
+        return (
+            known or f"{self._title} declined this {node.op_type}, with inputs of type {input_types(node)}."
+        )

@@ -45,7 +45,7 @@ def _requests_while_parent_lives() -> "queue.SimpleQueue[str]":
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def read_until_closed() -> None:
-        for line in open(0, encoding="ascii"):  # noqa: SIM115, PTH123
+        for line in open(0, encoding="ascii"):  # noqa: SIM115
             requests.put(line)
         os._exit(0)
 

@@ -20,6 +20,7 @@ import onnx_ir as ir
 
 from halfcheck.gpu.placement.trace import Trace, read_trace
 from halfcheck.gpu.providers.base import Adapter, DeviceError, Provider
+from halfcheck.gpu.providers.log import last_words
 from halfcheck.gpu.providers.session import OPTIMIZED_MODEL
 from halfcheck.gpu.providers.wire import read_values, write_values
 from halfcheck.gpu.runtime import plain_message
@@ -149,10 +150,8 @@ class DeviceProcess:
     def _crash(self, status: int) -> str:
         ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         self._stderr.seek(0)
-        lines = self._stderr.read().decode(errors="replace").splitlines()
-        # Dawn prints such warnings at every start.
-        last = [line for line in lines if line.strip() and not line.startswith("Warning:")][-1:]
-        return ": ".join([f"its process crashed ({ending})", *map(_one_line, last)])
+        words = last_words(self._stderr.read())
+        return f"its process crashed ({ending})" + (f": {_one_line(words)}" if words else "")
 
 
 def _one_line(message: str) -> str:

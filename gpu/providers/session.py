@@ -4,18 +4,16 @@ import json
 import re
 import statistics
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
+from halfcheck.gpu.providers import log
 from halfcheck.gpu.providers.base import DeviceError, Provider
 
 OPTIMIZED_MODEL = "optimized.onnx"
 
-_VERBOSE, _WARNING, _FATAL = 0, 2, 4
 _TIMED_RUNS = 5
 _PROVIDER_HEADING = re.compile(r" (?:All nodes|Node\(s\)) placed on \[(\w+)\]")
 _PLACED_NODE = re.compile(r"  (\S+) \((.*)\)", re.DOTALL)
@@ -26,24 +24,24 @@ class DeviceSession:
     def __init__(self, provider: Provider, *, tf32: bool) -> None:
         self._provider = provider
         self._tf32 = tf32
-        self._log: list[tuple[int, str]] = []
+        self._log: list[log.Record] = []
         self._session: Any = None
         self._quiet = ort.RunOptions()
-        self._quiet.log_severity_level = _FATAL
+        self._quiet.log_severity_level = log.FATAL
 
     def open(self, model: Path, *, half: bool, traced: bool) -> None:
         """With `traced`, the optimised graph and a profile are written beside `model`."""
         options = ort.SessionOptions()
-        severity = _VERBOSE if traced else _WARNING
+        severity = log.VERBOSE if traced else log.WARNING
         options.log_severity_level = severity
         if traced:
             self._request_trace(options, model.parent)
         providers = self._provider.configure(options, half=half, tf32=self._tf32)
-        with self._recording_log(severity):
+        with log.recording(severity, self._log):
             session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
         # A provider that fails to load only logs that, and the session carries on without it.
         if self._provider.ort_name not in session.get_providers():
-            complaints = [message for level, message in self._log if level >= _WARNING]
+            complaints = [message for level, message in self._log if level >= log.WARNING]
             cause = f": {complaints[0]}" if complaints else ""
             raise DeviceError(f"ONNX Runtime dropped the {self._provider.title} provider{cause}")
         self._session = session
@@ -63,17 +61,17 @@ class DeviceSession:
 
     def trace(self) -> dict[str, Any]:
         """Where nodes went. It ends profiling, and also works when `open` failed after partitioning."""
-        provider, placed, prefers_cpu = None, {}, []
+        provider, placed, prefers_cpu = None, [], []
         for _, message in self._log:
             if heading := _PROVIDER_HEADING.match(message):
                 provider = heading[1]
             elif provider and (node := _PLACED_NODE.fullmatch(message)):
-                placed[node[2]] = (node[1], provider)
+                placed.append((node[2], node[1], provider))
             elif preference := _PREFERS_CPU.search(message):
                 prefers_cpu.append(preference[1])
         if self._session and self._provider.compiles:
             for partition in self._session.get_provider_graph_assignment_info():
-                placed |= {node.name: (node.op_type, partition.ep_name) for node in partition.get_nodes()}
+                placed += [(node.name, node.op_type, partition.ep_name) for node in partition.get_nodes()]
         return {
             "placed": placed,
             # The log lists no nodes when one provider has them all.
@@ -99,12 +97,3 @@ class DeviceSession:
             options.optimized_model_filepath = str(folder / OPTIMIZED_MODEL)
             weights = "session.optimized_model_external_initializers_file_name"
             options.add_session_config_entry(weights, f"{OPTIMIZED_MODEL}.data")
-
-    @contextmanager
-    def _recording_log(self, severity: int) -> Iterator[None]:
-        ort.set_default_logger_callback(lambda level, *rest: self._log.append((level, rest[-1])), severity)
-        try:
-            yield
-        finally:
-            ort.set_default_logger_callback(None)
-            ort.set_default_logger_severity(_FATAL)

@@ -2,6 +2,8 @@
 
 from contextlib import closing
 
+from pydantic import Field
+
 from halfcheck.gpu.providers import PROVIDERS
 from halfcheck.gpu.providers.base import DeviceError, Provider
 from halfcheck.gpu.providers.process import DeviceProcess
@@ -15,7 +17,7 @@ class DeviceInfo(Record):
     adapter: str | None = None
     hardware: bool | None = None
     """False for a software adapter, which `auto` leaves out."""
-    versions: dict[str, str] = {}
+    versions: dict[str, str] = Field(default_factory=dict)
     reason: str | None = None
     """Why it is not usable."""
 

@@ -22,7 +22,7 @@ from halfcheck.service.audit.sample import Sample
 
 
 class Targets:
-    """Holds child processes, so use it in a `with` block. An fp16 model must not change once it was passed."""
+    """Holds child processes, so use it in a `with` block. An fp16 model must not change once passed."""
 
     def __init__(self, targets: list[Target], outlook: Target | None = None) -> None:
         """`outlook` only adds its placement to a report. Nothing has to hold on it."""
