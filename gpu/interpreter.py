@@ -1,4 +1,4 @@
-"""Walks a graph node by node, through If, Loop, Scan and SequenceMap, and frees each value after its last use.
+"""Walks a graph node by node, through its control flow, and frees each value after its last use.
 
 A value is a tuple with one entry per lane, so that an fp32 and a half run can advance side by side.
 The first lane steers the control flow.

@@ -1,4 +1,4 @@
-"""The simulated half-precision device: fp32 kernels, with every half-precision tensor rounded as it is stored."""
+"""The simulated device: fp32 kernels, with every half-precision tensor rounded as it is stored."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,6 +37,15 @@ class Profile:
 IDEAL = Profile()
 
 
+@dataclass(frozen=True)
+class Isolation:
+    """Puts just some nodes in half precision, which shows the effect of their fault alone."""
+
+    nodes: Collection[str]
+    overflow: bool = False
+    """Whether their results may overflow. When another kind of fault is on trial, that would frame it."""
+
+
 class Simulator:
     """Runs one typed graph, with its half-precision tensors rounded or left in fp32.
 
@@ -53,16 +62,13 @@ class Simulator:
 
     def reference(self, feeds: Feeds, observer: Observer | None = None) -> Outputs:
         """Run with nothing rounded."""
-        return self._run(_Machine(self, (), IDEAL, observer), feeds)
+        return self._run(_Machine(self, Isolation(()), IDEAL, observer), feeds)
 
     def run(self, feeds: Feeds, profile: Profile = IDEAL, observer: Observer | None = None) -> Outputs:
         return self._run(_Machine(self, None, profile, observer), feeds)
 
-    def attempt(self, feeds: Feeds, only: Collection[str] | None = None) -> Outputs | RunError:
-        """A run whose failure is a result: rounding can push an index out of range or break a shape.
-
-        With `only`, just the named nodes are in half precision, which shows the effect of their fault alone.
-        """
+    def attempt(self, feeds: Feeds, only: Isolation | None = None) -> Outputs | RunError:
+        """A run whose failure is a result: rounding can push an index out of range or break a shape."""
         try:
             return self._run(_Machine(self, only, IDEAL, None), feeds)
         except RunError as error:
@@ -118,7 +124,7 @@ class Simulator:
 
 class _Machine:
     def __init__(
-        self, simulator: Simulator, only: Collection[str] | None, profile: Profile, observer: Observer | None
+        self, simulator: Simulator, only: Isolation | None, profile: Profile, observer: Observer | None
     ) -> None:
         self._simulator = simulator
         self._only = only
@@ -127,7 +133,7 @@ class _Machine:
         self._observer = observer
 
     def load(self, constant: ir.Value, reader: ir.Node | None) -> Lanes:
-        if self._only is None or (reader is not None and reader.name in self._only):
+        if self._only is None or (reader is not None and reader.name in self._only.nodes):
             return (self._simulator.stored_constant(constant, reader),)
         return (self._simulator.exact_constant(constant),)
 
@@ -140,8 +146,12 @@ class _Machine:
             results = on_device or kernel(arrays)
             if node.name not in self._fused:
                 results = simulator.store(node, results)
-        elif node.name in self._only:
-            results = simulator.store(node, kernel(list(map(simulator.shorten, node.inputs, arrays))))
+        elif node.name in self._only.nodes:
+            exact = kernel(list(map(simulator.shorten, node.inputs, arrays)))
+            results = simulator.store(node, exact)
+            if not self._only.overflow:
+                pairs = zip(results, exact, strict=True)
+                results = [r if r is e else np.where(np.isinf(r), e, r) for r, e in pairs]
         else:
             results = kernel(arrays)
         if self._observer:

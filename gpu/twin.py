@@ -33,7 +33,7 @@ class OwnError:
     from_inputs: float = 0.0
     """What rounding the inputs and constants did to the result, before that was rounded itself."""
     from_underflow: float = 0.0
-    """The worst row's loss to subnormals and zeros when the result was stored."""
+    """The worst row's loss to subnormals and zeros when the fp32 result is stored."""
     new_nan: bool = False
 
     def join(self, other: "OwnError") -> "OwnError":
@@ -183,11 +183,11 @@ class _TwinMachine:
         ):
             return OwnError(deviation.relative_l2)
         before_storing = baseline.deviation(alone)
-        in_range = np.where(np.isinf(stored), alone, stored)
+        rounded = stored_as.round(reference) if stored_as else reference
         return OwnError(
             total=deviation.relative_l2,
             from_inputs=max(before_storing.relative_l2, before_storing.worst_row / _ROW_ALLOWANCE),
-            from_underflow=Baseline(alone, probes.value_range(alone)).deviation(in_range).worst_row,
+            from_underflow=baseline.deviation(np.where(np.isinf(rounded), reference, rounded)).worst_row,
             new_nan=bool(np.any(np.isnan(alone) & ~np.isnan(reference))),
         )
 

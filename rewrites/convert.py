@@ -10,6 +10,7 @@ from functools import cache
 import onnx
 import onnx_ir as ir
 
+from halfcheck.rewrites.builder import KEEP_FP32_KEY
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.provenance import inherit_origin
 from halfcheck.rewrites.retype import FLOAT, FLOAT16, retype_attributes, retyped
@@ -115,7 +116,11 @@ class _Conversion:
                 self._convert_graph(body, [own_type] * len(body.outputs))
 
     def _half_slots(self, node: ir.Node) -> Signature:
-        if node.name in self._keep_fp32 or node.op_type in _UNCONVERTED_OPS:
+        if (
+            node.name in self._keep_fp32
+            or KEEP_FP32_KEY in node.metadata_props
+            or node.op_type in _UNCONVERTED_OPS
+        ):
             return (), ()
         if node.op_type in _CONTROL_OPS:
             return [True], [True]

@@ -1,0 +1,62 @@
+"""The size of every float tensor over a few fp32 runs: all that planning a repair needs of a graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from halfcheck.gpu import probes
+from halfcheck.gpu.formats import Array, carried
+
+
+@dataclass(frozen=True)
+class Size:
+    peak: float = 0.0
+    """The largest finite magnitude in any run."""
+    typical: float = 0.0
+    """The root mean square, in the run where that is lowest but not zero."""
+
+    def join(self, other: "Size") -> "Size":
+        return Size(
+            max(self.peak, other.peak), min(self.typical, other.typical) or self.typical or other.typical
+        )
+
+
+def size_of(values: Array) -> Size:
+    bounds = probes.value_range(values)
+    return Size(bounds.peak, probes.root_mean_square(values, bounds))
+
+
+class Survey:
+    """An observer for `Simulator.reference`. Values go by name, so it also answers for copies of the graph."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[str | None, Size] = {}
+
+    def __call__(self, node: ir.Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        seen = list(zip(node.outputs, outputs, strict=True))
+        for value, array in zip(node.inputs, inputs, strict=True):
+            # Inputs of the graph or of a loop body, and results of control flow, have no kernel to report them.
+            if value is not None and value.const_value is None and not _has_kernel(value.producer()):
+                seen.append((value, array))
+        for value, array in seen:
+            if probes.is_float_array(array):
+                self._sizes[value.name] = self._sizes.get(value.name, Size()).join(size_of(array))
+
+    def size(self, value: ir.Value) -> Size:
+        """Zero for a value that no run computed."""
+        if value.const_value is None:
+            return self._sizes.get(value.name, Size())
+        if "size" not in value.const_value.meta:
+            array = carried(value.const_value.numpy())
+            value.const_value.meta["size"] = size_of(array) if probes.is_float_array(array) else Size()
+        size: Size = value.const_value.meta["size"]
+        return size
+
+    def peak(self, value: ir.Value) -> float:
+        return self.size(value).peak
+
+
+def _has_kernel(node: ir.Node | None) -> bool:
+    return node is not None and node.op_type not in {"If", "Loop", "Scan", "SequenceMap"}

@@ -1,0 +1,24 @@
+"""Runs a model file the way its user will: whole, in ONNX Runtime, with the default optimisations."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from halfcheck.gpu.formats import carried
+from halfcheck.gpu.runtime import RunError, cpu_session, plain_message
+
+# ONNX Runtime's Python interface cannot pass these as numpy arrays.
+_UNPASSABLE_TYPES = ("bfloat16", "float8", "float6", "float4", "int4", "int2")
+
+
+def run_file(path: Path, feeds: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The outputs by name, or None for a model that loads but has a type that cannot be passed."""
+    try:
+        session = cpu_session(path, optimize=True)
+        ports = (*session.get_inputs(), *session.get_outputs())
+        if any(name in port.type for port in ports for name in _UNPASSABLE_TYPES):
+            return None
+        results = session.run(None, dict(feeds))
+    except Exception as error:  # ONNX Runtime's exceptions share no base class.
+        raise RunError(f"ONNX Runtime cannot run it: {plain_message(error)}.") from error
+    return {port.name: carried(result) for port, result in zip(session.get_outputs(), results, strict=True)}

@@ -1,0 +1,146 @@
+"""Float arithmetic whose end magnifies a small error: an index, a length, an angle, or a sum of exponentials."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from halfcheck.rewrites.structure.walk import (
+    HEAVY_OPS,
+    SHAPE_OPS,
+    feeders,
+    float_inputs,
+    full_cone,
+    is_float,
+    light_cone,
+    reach,
+    readers,
+    scalar,
+)
+
+Peak = Callable[[ir.Value], float]
+
+_ROUNDING_OPS = frozenset({"Floor", "Ceil", "Round"})
+_COMPARISONS = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"})
+_PERIODIC_OPS = frozenset({"Sin", "Cos", "Tan", "Mod"})
+# Inputs that set the shape of their node's result.
+_SIZE_INPUTS = {
+    "Range": (0, 1, 2),
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "Reshape": (1,),
+    "Tile": (1,),
+    "Pad": (1,),
+    "Slice": (1, 2),
+    "TopK": (1,),
+    "Resize": (2, 3),
+    "Upsample": (1,),
+}
+# From here on, an fp16 angle is off by more than 0.002 radians.
+_LARGE_ANGLE = 4.0
+_SATURATING_OPS = frozenset({"Tanh", "Sigmoid", "Erf", "HardSigmoid"})
+
+
+def makes_whole_numbers(node: ir.Node) -> bool:
+    if node.op_type == "Cast":
+        dtype = node.outputs[0].dtype
+        return is_float(node.inputs[0]) and dtype is not None and dtype.is_integer()
+    return node.op_type in _ROUNDING_OPS
+
+
+def sets_a_length(node: ir.Node) -> bool:
+    """Whether the node's value, and not just its shape, decides the shape of a later tensor."""
+
+    def users(step: ir.Node) -> list[ir.Node]:
+        return [user for user in step.successors() if user.op_type not in SHAPE_OPS | HEAVY_OPS]
+
+    return any(
+        position in _SIZE_INPUTS.get(user.op_type, ())
+        for step in reach([node], users)
+        for value in step.outputs
+        for user, position in value.uses()
+    )
+
+
+def learned_lengths(model: ir.Model) -> list[ir.Node]:
+    """The first nodes that round the result of a MatMul or Conv into a length."""
+    learned: set[ir.Node] = set()
+    found = []
+    for node in model.graph.all_nodes():
+        if node.op_type in HEAVY_OPS:
+            learned.add(node)
+        elif any(feeder in learned for feeder in feeders(node)):
+            if makes_whole_numbers(node) and sets_a_length(node):
+                found.append(node)
+            else:
+                learned.add(node)
+    return found
+
+
+def length_chains(model: ir.Model) -> list[ir.Node]:
+    return full_cone(learned_lengths(model))
+
+
+def index_chains(model: ir.Model) -> list[ir.Node]:
+    """Arithmetic that ends in a whole number or a size, or that compares counted positions."""
+    counted = _counted_nodes(model)
+    ends = []
+    for node in model.graph.all_nodes():
+        if makes_whole_numbers(node) or (node.op_type in _COMPARISONS and feeders(node) and counted.issuperset(feeders(node))):
+            ends.append(node)
+        for position in _SIZE_INPUTS.get(node.op_type, ()):
+            size = node.inputs[position] if position < len(node.inputs) else None
+            if size is not None and is_float(size) and (producer := size.producer()):
+                ends.append(producer)
+    return light_cone(ends)
+
+
+def angle_chains(model: ir.Model, peak: Peak) -> list[ir.Node]:
+    """Arithmetic that ends in a sine of positions, or of any large angle. It may hold a small MatMul."""
+    counted = _counted_nodes(model)
+    periodic = [n for n in model.graph.all_nodes() if n.op_type in _PERIODIC_OPS and float_inputs(n)]
+    positional = reach((node for node in periodic if node in counted), feeders)
+    large = light_cone(node for node in periodic if peak(float_inputs(node)[0]) > _LARGE_ANGLE)
+    return list(dict.fromkeys(positional + large))
+
+
+def _counted_nodes(model: ir.Model) -> set[ir.Node]:
+    """Float nodes computed only from integers, shapes and constants. Embedding lookups are not among them."""
+    counted: set[ir.Node] = set()
+    for node in model.graph.all_nodes():
+        sources = float_inputs(node)
+        if node.op_type == "Gather" and sources and sources[0].const_value is not None:
+            continue
+        if (node.op_type in {"Cast", "Range"} and not sources) or (sources and all(v.const_value is not None or v.producer() in counted for v in sources)):
+            counted.add(node)
+    return counted
+
+
+def exponential_chains(model: ir.Model, peak: Peak) -> list[list[ir.Node]]:
+    """An unbounded Exp, through sums, to the Log or division that brings it back in range."""
+    chains = []
+    for node in model.graph.all_nodes():
+        if node.op_type == "Exp" and peak(node.outputs[0]) > 1:
+            chain = reach([node], lambda n: readers(n) if n.op_type in {"Exp", "Add", "ReduceSum"} else ())
+            if any(
+                step.op_type == "Log" or (step.op_type == "Div" and node in feeders(step)) for step in chain
+            ):
+                chains.append([step for step in chain if step.op_type not in HEAVY_OPS])
+    return chains
+
+
+def only_saturates(node: ir.Node, steps: int = 4) -> bool:
+    """Whether a huge result can only end in a flat tail, as x^3 does in GELU's tanh."""
+
+    def keeps_it_huge(reader: ir.Node) -> bool:
+        if reader.op_type == "Mul":
+            return any(abs(scalar(value) or 0) >= 0.01 for value in reader.inputs)
+        return reader.op_type in {"Add", "Cast"}
+
+    following = readers(node)
+    if not following or any(value.is_graph_output() for value in node.outputs):
+        return False
+    return all(
+        reader.op_type in _SATURATING_OPS
+        or (steps > 1 and keeps_it_huge(reader) and only_saturates(reader, steps - 1))
+        for reader in following
+    )

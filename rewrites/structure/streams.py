@@ -1,0 +1,70 @@
+"""Residual streams: running sums that each layer adds to and only ever reads through a norm.
+
+Nothing bounds such a sum, and one token can make it fifty times larger than another does.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from halfcheck.rewrites.structure.norms import FUSED_NORM_OPS
+from halfcheck.rewrites.structure.walk import BILINEAR_OPS, activations, reach, readers, readers_past_casts
+
+_PASSING_OPS = frozenset(
+    {"Cast", "Identity", "Dropout", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Clip"}
+)
+
+
+@dataclass(frozen=True)
+class Stream:
+    nodes: list[ir.Node]
+    """The sums, and all that lies between them and the writers."""
+    writers: list[ir.Node]
+    """The MatMuls and Convs whose results are added."""
+
+
+def residual_streams(model: ir.Model, norm_nodes: Collection[ir.Node]) -> list[Stream]:
+    streams = []
+    seen: set[ir.Node] = set()
+    for node in model.graph.all_nodes():
+        if node in seen or not _is_sum(node):
+            continue
+        sums = reach([node], _neighbouring_sums)
+        seen.update(sums)
+        normed = (reader for member in sums for reader in readers_past_casts(member))
+        if len(sums) > 1 and any(r in norm_nodes or r.op_type in FUSED_NORM_OPS for r in normed):
+            streams.append(_stream(sums))
+    return streams
+
+
+def _is_sum(node: ir.Node) -> bool:
+    return node.op_type == "Add" and len(activations(node)) == 2
+
+
+def _neighbouring_sums(node: ir.Node) -> list[ir.Node]:
+    later = reach(readers(node), lambda n: readers(n) if n.op_type in _PASSING_OPS else ())
+    earlier = [path[-1] for value in activations(node) if (path := _path_back(value))]
+    return [neighbour for neighbour in later + earlier if _is_sum(neighbour)]
+
+
+def _path_back(value: ir.Value) -> list[ir.Node]:
+    """From the value's producer back through copies, biases and fixed gains."""
+    path = []
+    node = value.producer()
+    while node is not None:
+        path.append(node)
+        sources = activations(node)
+        passes = node.op_type in _PASSING_OPS or (node.op_type in {"Add", "Mul"} and len(sources) == 1)
+        node = sources[0].producer() if passes and sources else None
+    return path
+
+
+def _stream(sums: list[ir.Node]) -> Stream:
+    nodes, writers = list(sums), []
+    for value in (value for member in sums for value in activations(member)):
+        *between, source = _path_back(value) or [None]
+        if source is not None and (source.op_type in BILINEAR_OPS or _is_sum(source)):
+            nodes += [node for node in between if node is not None]
+            writers += [] if _is_sum(source) else [source]
+    return Stream(list(dict.fromkeys(nodes)), list(dict.fromkeys(writers)))

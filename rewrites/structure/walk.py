@@ -1,0 +1,99 @@
+"""Kinds of op, and walks along a graph's float values."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import onnx_ir as ir
+
+# Scaling either operand scales the result by the same factor.
+BILINEAR_OPS = frozenset({"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "FusedMatMul"})
+# The ops that fp16 is for: a repair keeps them there.
+HEAVY_OPS = BILINEAR_OPS | {
+    *("FusedGemm", "FusedConv", "MatMulNBits", "LSTM", "GRU", "RNN"),
+    *("Attention", "MultiHeadAttention", "GroupQueryAttention"),
+}
+# These copy values from their float inputs and compute none.
+MOVING_OPS = frozenset(
+    {
+        *("Cast", "CastLike", "Identity", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
+        *("Transpose", "Slice", "Split", "Concat", "Expand", "Tile", "Pad", "Where", "Trilu"),
+        *("Gather", "GatherElements", "GatherND", "ScatterND", "DepthToSpace", "SpaceToDepth"),
+    }
+)
+SHAPE_OPS = frozenset({"Shape", "Size"})
+
+
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype is not None and value.dtype.is_floating_point()
+
+
+def is_constant(value: ir.Value) -> bool:
+    return value.const_value is not None and not value.is_graph_input()
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    """The number that a one-element constant holds."""
+    if value is None or value.const_value is None or value.const_value.size != 1 or not is_float(value):
+        return None
+    return float(value.const_value.numpy().item())
+
+
+def float_inputs(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None and is_float(value)]
+
+
+def activations(node: ir.Node) -> list[ir.Value]:
+    """The float inputs that are not weights."""
+    return [value for value in float_inputs(node) if value.const_value is None]
+
+
+def bodies(node: ir.Node) -> list[ir.Graph]:
+    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def feeders(node: ir.Node) -> list[ir.Node]:
+    return [producer for value in float_inputs(node) if (producer := value.producer()) is not None]
+
+
+def readers(node: ir.Node) -> list[ir.Node]:
+    """The nodes that use the values of this node's float outputs, and not merely their shapes."""
+    users = (user for value in node.outputs if is_float(value) for user in value.consumers())
+    return list(dict.fromkeys(user for user in users if user.op_type not in SHAPE_OPS))
+
+
+def readers_past_casts(node: ir.Node) -> Iterator[ir.Node]:
+    for reader in readers(node):
+        if reader.op_type in {"Cast", "Identity"} and is_float(reader.outputs[0]):
+            yield from readers_past_casts(reader)
+        else:
+            yield reader
+
+
+def reach(start: Iterable[ir.Node], step: Callable[[ir.Node], Iterable[ir.Node]]) -> list[ir.Node]:
+    """The start nodes and all that repeated steps lead to, nearest first."""
+    found = list(dict.fromkeys(start))
+    seen = set(found)
+    for node in found:
+        for neighbour in step(node):
+            if neighbour not in seen:
+                seen.add(neighbour)
+                found.append(neighbour)
+    return found
+
+
+def light_cone(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    """The nodes and the float arithmetic that feeds them, back to the nearest MatMul or Conv."""
+    return reach(nodes, lambda node: (feeder for feeder in feeders(node) if feeder.op_type not in HEAVY_OPS))
+
+
+def full_cone(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    """The nodes and all whose values they depend on."""
+
+    def sources(node: ir.Node) -> Iterable[ir.Node]:
+        inner = (step for body in bodies(node) for step in body)
+        return () if node.op_type in SHAPE_OPS else (*node.predecessors(), *inner)
+
+    return reach(nodes, sources)
+
+
+def names(nodes: Iterable[ir.Node]) -> set[str]:
+    return {node.name for node in nodes if node.name}

@@ -1,0 +1,21 @@
+"""Numbers and counts as a sentence shows them."""
+
+import math
+
+
+def number(value: float) -> str:
+    if not math.isfinite(value):
+        return str(value)
+    if 1000 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
+    return f"{value:.3g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+
+
+def error(value: float) -> str:
+    if not math.isfinite(value):
+        return "unbounded"
+    return number(value) if value >= 0.01 or value == 0 else f"{value:.1e}".replace("e-0", "e-")
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

@@ -1,0 +1,94 @@
+"""Gathers an audit's findings from the faults, the risks and the stress runs."""
+
+from collections.abc import Iterator, Sequence
+
+from halfcheck.service.audit import metrics
+from halfcheck.service.audit.diagnosis.risks import find_risks
+from halfcheck.service.audit.diagnosis.suspects import Evidence
+from halfcheck.service.audit.diagnosis.wording import describe, describe_outputs
+from halfcheck.service.audit.report.findings import Finding
+from halfcheck.service.audit.report.runs import StressResult
+from halfcheck.service.audit.sample import Sample
+from halfcheck.service.audit.study import Study
+
+_SEVERITIES = ("error", "warning", "info")
+
+
+def simulated_findings(study: Study) -> tuple[list[Finding], list[tuple[Finding, Sample]]]:
+    """All of them, and each error with a sample that shows it."""
+    subject = study.subject
+    described = [(f, fault.sample) for fault in study.investigation.faults if (f := describe(fault, subject))]
+    errors = [(finding, sample) for finding, sample in described if finding.severity == "error"]
+    stressed = list(_stress_findings(study))
+    at_risk = {node for finding in stressed for node in finding.nodes}
+    findings = stressed + [finding for finding, _ in described if not at_risk.issuperset(finding.nodes)]
+    reported = {node for finding in findings if finding.severity != "info" for node in finding.nodes}
+    findings += find_risks(subject, Evidence(subject.simulator, study.measurement), reported)
+    return findings + list(_unsupported(study)), errors
+
+
+def _stress_findings(study: Study) -> Iterator[Finding]:
+    descriptions = {variant.sample.name: variant.description for variant, _ in study.variants}
+    for fault in study.stress_investigation.faults:
+        if fault.guilty and (finding := describe(fault, study.subject)):
+            message = f"The samples hold, but a variant does not ({descriptions[fault.sample.name]}). {finding.message}"
+            yield finding.model_copy(update={"severity": "warning", "message": message})
+
+
+def _unsupported(study: Study) -> Iterator[Finding]:
+    refused = study.subject.simulator.refused_nodes()
+    for op_type in dict.fromkeys(node.op_type for node in refused):
+        nodes = [node.name or "" for node in refused if node.op_type == op_type]
+        yield Finding(
+            kind="unsupported_op",
+            severity="warning",
+            node=nodes[0],
+            op_type=op_type,
+            nodes=nodes,
+            evidence="measured",
+            message="ONNX Runtime's CPU provider cannot run it, so it was computed from the op's specification.",
+            remedy="Lower it to other ops, as the fixed model does where a rule exists, or use another provider.",
+        )
+
+
+def output_findings(study: Study, stress: Sequence[StressResult]) -> Iterator[Finding]:
+    """Risks that show at an output and belong to no one node. They go by the node that gives the output."""
+    subject = study.subject
+    producers = {v.name: (v.producer(), v) for v in subject.upload.graph.outputs}
+
+    def at_output(name: str | None, kind: str, message: str, remedy: str) -> Finding:
+        node, value = producers[name] if name else next(iter(producers.values()))
+        label = (node.name if node else value.name) or ""
+        op_type = node.op_type if node else "output"
+        return Finding(
+            kind=kind,
+            severity="warning",
+            node=label,
+            op_type=op_type,
+            nodes=[label],
+            message=message,
+            remedy=remedy,
+        )
+
+    original = metrics.worst([observation.outputs for observation in study.observations])
+    for output in original:
+        if output.passed and output.mismatches:
+            message = f"Within the tolerance, {describe_outputs([output])}."
+            yield at_output(
+                output.name, "rounding_flip", message, "Lower the tolerance if every value must agree."
+            )
+    for result in stress:
+        if result.graph == "rewritten" and result.passed is False:
+            message = (
+                f"The rewritten model misses the tolerance on a variant ({result.description}). {result.note}"
+            )
+            yield at_output(
+                None, "stress_failure", message, "If such inputs can occur, audit with one as a sample."
+            )
+
+
+def in_order(findings: list[Finding], study: Study) -> list[Finding]:
+    position = {name: index for index, name in enumerate(study.subject.op_types)}
+    return sorted(
+        findings, key=lambda f: (_SEVERITIES.index(f.severity), position.get(f.node, len(position)))
+    )

@@ -1,0 +1,79 @@
+"""The report's records of the runs on the CPU reference and the simulated device."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from halfcheck.gpu.runtime import CPU_PROVIDER, RunError
+from halfcheck.rewrites.provenance import origin
+from halfcheck.service.audit import metrics
+from halfcheck.service.audit.diagnosis.wording import describe_outputs
+from halfcheck.service.audit.report.base import GraphName
+from halfcheck.service.audit.report.placement import NodePlacement
+from halfcheck.service.audit.report.runs import OutputMetrics, Run, StressResult
+from halfcheck.service.audit.study import Study
+from halfcheck.service.audit.subject import Subject
+
+_STAND_IN = "The CPU provider refuses this node, so it was computed from the op's specification."
+
+
+def cpu_run(graph: GraphName, model: ir.Model, subject: Subject, outputs: list[OutputMetrics]) -> Run:
+    refused = {node.name for node in subject.simulator.refused_nodes()}
+    nodes = {origin(node): node for node in model.graph.all_nodes()}
+    placement = [
+        NodePlacement(
+            node=name,
+            op_type=subject.op_types.get(name, node.op_type),
+            provider=CPU_PROVIDER,
+            reason=_STAND_IN if node.name in refused else None,
+        )
+        for name, node in nodes.items()
+    ]
+    note = "The reference." if graph == "original" else None
+    return metrics.make_run(
+        graph=graph,
+        precision="fp32",
+        device="cpu",
+        evidence="measured",
+        outputs=outputs,
+        placement=placement,
+        note=note,
+    )
+
+
+def simulated_run(graph: GraphName, subject: Subject, outputs: list[OutputMetrics]) -> Run:
+    precision = subject.standard.half.name
+    return metrics.make_run(
+        graph=graph, precision=precision, device="simulated", evidence="simulated", outputs=outputs
+    )
+
+
+def decides(run: Run) -> bool:
+    """Whether the verdict rests on a run. A placement that was only predicted, with no numbers, is an outlook."""
+    return run.precision in {"fp16", "bf16"} and not (run.evidence == "predicted" and run.passed is None)
+
+
+def stress_results(study: Study, fixed: ir.Model | None) -> Iterator[StressResult]:
+    subject = study.subject
+    simulator = subject.simulator_of(fixed) if fixed is not None else None
+    for variant, observation in study.variants:
+        labels = {"variant": variant.kind, "description": variant.description}
+        if isinstance(observation, RunError):
+            note = f"The model does not take this variant in fp32 either. {observation}"
+            yield StressResult(**labels, graph="original", evidence="not_run", note=note)
+            continue
+        results: dict[GraphName, list[OutputMetrics]] = {"original": observation.outputs}
+        if simulator:
+            outputs = simulator.attempt(variant.sample.feeds)
+            results["rewritten"] = subject.standard.compare(observation.reference, outputs)
+        for graph, figures in results.items():
+            passed = metrics.passed(figures)
+            clause = describe_outputs(figures)
+            yield StressResult(
+                **labels,
+                graph=graph,
+                evidence="simulated",
+                passed=passed,
+                error=metrics.largest_error(figures),
+                note=None if passed else f"{clause[0].upper()}{clause[1:]}.",
+            )
