@@ -230,3 +230,8 @@ def test_an_archive_over_a_limit_is_refused(tmp_path, refusal, monkeypatch, limi
 def test_the_limits_import_without_onnx():
     code = "import sys, halfcheck.service.audit.loading.limits; sys.exit('onnx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_name_that_is_not_utf8_is_refused(dense, tmp_path, refusal):
+    damaged = dense.SerializeToString().replace(b"fc", b"f\xff", 1)
+    assert "is not UTF-8" in refusal(load_model, put(tmp_path / "model.onnx", damaged))

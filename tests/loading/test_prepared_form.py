@@ -296,3 +296,8 @@ def test_no_shape_is_guessed_from_one_of_two_branches(load):
             later = Relu(either) y = ReduceSum<keepdims=0>(later) }""")
     )
     assert values(loaded)["either"].shape is None and values(loaded)["later"].shape is None
+
+
+def test_layer_normalization_in_an_old_opset_has_a_shape(load):
+    text = "g (float[N,2] x) => (y) <float[2] w = {1, 1}> { n = LayerNormalization(x, w, w) y = Neg(n) }"
+    assert values(load(model(text, opset=11)))["n"].shape == ["N", 2]

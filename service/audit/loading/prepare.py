@@ -31,9 +31,10 @@ _FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
 def prepare(model: onnx.ModelProto) -> list[str]:
     """Name and sort the nodes, make value names unique and lift constants. Returns notes."""
     nodes = list(all_nodes(model.graph))
+    graphs = list(all_graphs(model.graph))
+    _check_fields(model, graphs, nodes)
     node_names = Names(node.name for node in nodes if node.name)
     notes = _name_nodes(nodes, node_names)
-    graphs = list(all_graphs(model.graph))
     for graph in graphs:
         _densify_initializers(graph)
         if model.ir_version < _FIRST_IR_WITH_CONSTANT_INITIALIZERS:
@@ -54,6 +55,28 @@ def prepare(model: onnx.ModelProto) -> list[str]:
         _lift_constants(graph, names)
         _produce_outputs(graph, names, node_names)
     return notes
+
+
+def _check_fields(model: onnx.ModelProto, graphs: list[onnx.GraphProto], nodes: list[onnx.NodeProto]) -> None:
+    """Refuse what protobuf reads but nothing can write again, such as a name that is not UTF-8."""
+    texts: list[object] = [model.producer_name, *(node.name for node in nodes)]
+    for node in nodes:
+        for attribute in node.attribute:
+            texts.append(attribute.name)
+            if not attribute.type:
+                raise UnusableInputError(
+                    f"The model is damaged: an attribute of '{label(node)}' has no type."
+                )
+    for graph in graphs:
+        texts += [graph.name, *defined_values(graph)]
+        texts += [
+            dim.dim_param for port in (*graph.input, *graph.output) for dim in port.type.tensor_type.shape.dim
+        ]
+    for text in texts:
+        if isinstance(text, bytes):
+            raise UnusableInputError(
+                f"The model is damaged: the name '{text.decode(errors='replace')}' is not UTF-8."
+            )
 
 
 def _name_nodes(nodes: list[onnx.NodeProto], names: Names) -> list[str]:

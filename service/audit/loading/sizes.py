@@ -175,7 +175,9 @@ def _axis(name: str, index: int, shape: list[int | str], value: ir.Value, role: 
         return Axis.BATCH
     if role.kind == Kind.PAST and "encoder" not in f"{lower} {value.name}":
         return Axis.PAST
-    is_signal = value.dtype is not None and (value.dtype.is_floating_point() or value.dtype.bitwidth == 8)
+    is_signal = value.dtype is not None and (
+        value.dtype.is_floating_point() or value.dtype == ir.DataType.UINT8
+    )
     if not spatial or not is_signal or role.kind != Kind.VALUE:
         return Axis.SEQUENCE
     if rank >= 4:
