@@ -46,7 +46,7 @@ class Simplified:
             ):
                 continue
             inputs = self.inputs(node)
-            if _does_nothing(node) and inputs[0] is not None:
+            if roles.does_nothing(node) and inputs[0] is not None:
                 self._replacements[node.outputs[0]] = inputs[0]
                 self.idle.add(node)
                 continue
@@ -115,12 +115,6 @@ class Simplified:
                 read.update(self.inputs(node))
             else:
                 self.unread.add(node)
-
-
-def _does_nothing(node: ir.Node) -> bool:
-    if node.op_type == "Cast":
-        return node.inputs[0] is not None and node.inputs[0].dtype == node.outputs[0].dtype
-    return node.op_type == "Identity"
 
 
 def _small_constant(value: ir.Value | None) -> list[int] | None:

@@ -17,6 +17,12 @@ def has_subgraph(node: ir.Node) -> bool:
     return any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
 
 
+def does_nothing(node: ir.Node) -> bool:
+    if node.op_type == "Cast":
+        return node.inputs[0] is not None and node.inputs[0].dtype == node.outputs[0].dtype
+    return node.op_type == "Identity"
+
+
 def constant_nodes(model: ir.Model) -> set[ir.Node]:
     """The nodes that ONNX Runtime computes once, when it creates a session."""
     found: set[ir.Node] = set()

@@ -11,7 +11,7 @@ from halfcheck.gpu.placement.kernel_table import load_table
 from halfcheck.gpu.placement.layout import Layout
 from halfcheck.gpu.placement.predicted import predicted_layout
 from halfcheck.gpu.placement.traced import traced_layout
-from halfcheck.gpu.profiles import PROFILES
+from halfcheck.gpu.profiles import device_profile
 from halfcheck.gpu.providers.base import Provider
 from halfcheck.gpu.providers.process import DeviceProcess
 from halfcheck.gpu.runtime import RunError
@@ -85,7 +85,7 @@ class PredictedTarget(Target):
         layout = predicted_layout(model, self.provider.ort_name, self.table) if placed else None
         if precision != "fp16" or not feeds:
             return Outcome([], layout)
-        simulator, profile = Simulator(model, seed=self.seed), PROFILES[self.provider.name]
+        simulator, profile = Simulator(model, seed=self.seed), device_profile(self.provider.name, model)
         try:
             return Outcome([simulator.run(each, profile) for each in feeds], layout)
         except RunError as error:
