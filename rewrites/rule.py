@@ -101,20 +101,22 @@ def _extent(match: Match) -> tuple[list[ir.Node], list[ir.Value]]:
     """The nodes between the match's inputs and its root, in running order, and what they read."""
     boundary = dict.fromkeys(value for value in match.inputs if value is not None and not is_constant(value))
     nodes: dict[ir.Node, None] = {}
-
-    def visit(node: ir.Node) -> None:
-        for value in operands(node):
-            if value in boundary or is_constant(value):
-                continue
-            producer = value.producer()
-            # Matchers look through a CastLike without following the tensor that lends its type.
-            if producer is None or (node.op_type == "CastLike" and value is not node.inputs[0]):
+    pending = [match.root]
+    while pending:
+        node = pending[-1]
+        # Matchers look through a CastLike without following the tensor that lends its type.
+        ends = operands(node)[1:] if node.op_type == "CastLike" else []
+        inside = [value for value in operands(node) if value not in boundary and not is_constant(value)]
+        earlier = []
+        for value in inside:
+            if (producer := value.producer()) is None or value in ends:
                 boundary[value] = None
             elif producer not in nodes:
-                visit(producer)
-        nodes[node] = None
-
-    visit(match.root)
+                earlier.append(producer)
+        if earlier:
+            pending += earlier
+        else:
+            nodes[pending.pop()] = None
     return list(nodes), list(boundary)
 
 

@@ -8,7 +8,15 @@ import onnx_ir as ir
 from halfcheck.rewrites.builder import Builder
 from halfcheck.rewrites.rule import Context, Match, Refusal, Rule
 from halfcheck.rewrites.rules.patterns.reductions import normalize, static_count
-from halfcheck.rewrites.rules.patterns.values import FP16_MAX, axes_of, is_float, not_float, operands
+from halfcheck.rewrites.rules.patterns.values import (
+    FP16_MAX,
+    axes_of,
+    is_float,
+    is_noop_reduction,
+    not_float,
+    operands,
+    squared,
+)
 
 _LARGEST_FACTOR = 2**15
 
@@ -16,22 +24,26 @@ _LARGEST_FACTOR = 2**15
 def match(node: ir.Node, context: Context) -> Match | Refusal | None:
     x = operands(node)[0]
     axes = axes_of(node)
-    if axes == () and node.attributes.get_int("noop_with_empty_axes", 0):
+    if is_noop_reduction(node):
         return None
     if not is_float(x):
         return Refusal(node, not_float(x))
     count = None if axes is None else static_count(x, normalize(axes, x))
     if count == 0:
         return Refusal(node, "It averages no elements.")
+    # A square has its base's shape. Asking the base lets pow2_div remove the square.
+    shaped = x if count else squared(x) or x
 
     def build(b: Builder) -> ir.Value:
-        factors = _static_factors(count) if count else _dynamic_factors(b, _dynamic_count(b, node), x.dtype)
+        factors = (
+            _static_factors(count) if count else _dynamic_factors(b, _dynamic_count(b, node, shaped), x.dtype)
+        )
         share = x
         for factor in factors:
             share = b.op("Div", share, factor)
         return _sum_like(b, node, share)
 
-    return Match(node, node.inputs, build)
+    return Match(node, [*node.inputs, shaped], build)
 
 
 def _sum_like(b: Builder, mean: ir.Node, x: ir.Value) -> ir.Value:
@@ -48,8 +60,7 @@ def _static_factors(count: int) -> list[ir.Value | float]:
     return [power_of_two, count / power_of_two]
 
 
-def _dynamic_count(b: Builder, mean: ir.Node) -> ir.Value:
-    x = operands(mean)[0]
+def _dynamic_count(b: Builder, mean: ir.Node, x: ir.Value) -> ir.Value:
     axes = axes_of(mean)
     if axes is None:
         # Whether computed axes are empty, and so mean all or none, shows only in the result's size.

@@ -34,6 +34,9 @@ def match(node: ir.Node, context: Context) -> Match | Refusal | None:
         if number is not None and not (0 < abs(number) < 1 if node.op_type == "Mul" else abs(number) > 1):
             continue
         if only_reader(matmul.outputs[0]) is not node:
+            # After a weight, that is just an activation such as GELU's x * 0.5.
+            if any(map(is_constant, operands(matmul))):
+                continue
             return Refusal(node, "The unscaled product is also needed elsewhere.")
         return _move(node, matmul, operands(matmul).index(scaled), scale)
     return None

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from halfcheck.rewrites.builder import RULE_KEY, Builder
+from halfcheck.rewrites.builder import Builder
 from halfcheck.rewrites.rule import Context, Match, Rule
 from halfcheck.rewrites.rules.patterns.reductions import Reduction, minus_own, reduction
 from halfcheck.rewrites.rules.patterns.values import FP16_MAX, is_float, made_by, operands, same, source
@@ -29,7 +29,7 @@ def match(node: ir.Node, context: Context) -> Match | None:
         return _site(node, total, _stable_softmax) if total and not _is_shifted(total) else None
     if node.op_type == "Sub":
         log = made_by(operands(node)[1], "Log")
-        total = log and _sum_of_exp(operands(log)[0])
+        total = None if log is None else _sum_of_exp(operands(log)[0])
         if total and total.broadcasts_back and same(total.x, first) and not _is_shifted(total):
             return _site(node, total, _stable_log_softmax)
         return None
@@ -61,9 +61,7 @@ def _softmax(division: ir.Node) -> Reduction | None:
 
 
 def _is_shifted(total: Reduction) -> bool:
-    own = total.x.producer()
-    ours = own is not None and own.metadata_props.get(RULE_KEY) == RULE.name
-    return ours or minus_own(total.x, "ReduceMax", total.axes) is not None
+    return minus_own(total.x, "ReduceMax", total.axes) is not None
 
 
 def _peak(b: Builder, total: Reduction) -> ir.Value:

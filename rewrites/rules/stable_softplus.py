@@ -12,7 +12,7 @@ from halfcheck.rewrites.rules.patterns.values import is_float, made_by, operands
 
 def match(node: ir.Node, context: Context) -> Match | None:
     power, added = with_scalar(made_by(operands(node)[0], "Add")) or (None, None)
-    exp = power and made_by(power, "Exp")
+    exp = None if power is None else made_by(power, "Exp")
     if exp is None or added != 1 or not is_float(exp.outputs[0]):
         return None
     (x,) = operands(exp)

@@ -33,6 +33,8 @@ class Guard:
 @dataclass(frozen=True)
 class Norm:
     x: ir.Value
+    twin: ir.Value
+    """What is squared: x itself, or the same values computed a second time."""
     axes: Axes
     is_mean: bool
     """The squares are averaged (an RMS norm), not summed (an L2 norm)."""
@@ -92,8 +94,8 @@ class _Descent:
         self, value: ir.Value, op_types: tuple[str, ...], inner: Guard | None, outer: Guard | None
     ) -> Norm | None:
         found = reduction(value, *op_types)
-        for node in self._unsqueezes:
-            found = found and found.unsqueezed(node)
+        for unsqueeze in self._unsqueezes:
+            found = found and found.unsqueezed(unsqueeze)
         if found is None or not found.broadcasts_back:
             return None
         x = found.x if found.op_type in ("ReduceL2", "ReduceSumSquare") else squared(found.x)
@@ -106,7 +108,7 @@ class _Descent:
         centered_alike = uncentered is not None and uncentered is minus_own(x, "ReduceMean", found.axes)
         if not (centered_alike or _equal_casts(x, self._x) or x is self._x):
             return None
-        return Norm(self._x, found.axes, found.op_type == "ReduceMean", inner, outer, uncentered)
+        return Norm(self._x, x, found.axes, found.op_type == "ReduceMean", inner, outer, uncentered)
 
     def _base(self, value: ir.Value, exponent: float) -> ir.Value | None:
         node = made_by(value, "Pow")

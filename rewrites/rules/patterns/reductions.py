@@ -6,7 +6,16 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from halfcheck.rewrites.rules.patterns.values import axes_of, made_by, operands, rank, same, scalar, source
+from halfcheck.rewrites.rules.patterns.values import (
+    axes_of,
+    is_noop_reduction,
+    made_by,
+    operands,
+    rank,
+    same,
+    scalar,
+    source,
+)
 
 Axes = tuple[int, ...] | None
 """Sorted, and counted from the front when the rank is known. None is every axis of an unknown rank."""
@@ -63,10 +72,10 @@ def reduction(value: ir.Value, *op_types: str) -> Reduction | None:
     if node is None:
         return None
     axes = axes_of(node)
-    if axes is None or (not axes and node.attributes.get_int("noop_with_empty_axes", 0)):
+    if axes is None or is_noop_reduction(node):
         return None
     x = source(operands(node)[0])
-    return Reduction(node.op_type, x, normalize(axes, x), bool(node.attributes.get_int("keepdims", 1)))
+    return Reduction(node.op_type, x, normalize(axes, x), node.attributes.get_int("keepdims") != 0)
 
 
 def minus_own(value: ir.Value, op_type: str, axes: Axes) -> ir.Value | None:

@@ -15,6 +15,7 @@ FP16_SMALLEST_NORMAL = 2.0**-14
 FP16_SMALLEST = 2.0**-24
 
 _FOLDED = frozenset({"Identity", "Cast", "CastLike", "Unsqueeze", "Reshape"})
+_DEEPEST_FOLD = 8
 
 
 def is_float(value: ir.Value) -> bool:
@@ -83,19 +84,19 @@ def only_reader(value: ir.Value) -> ir.Node | None:
     return None
 
 
-def is_constant(value: ir.Value) -> bool:
+def is_constant(value: ir.Value, depth: int = _DEEPEST_FOLD) -> bool:
     """Whether `constant` knows the value. An initializer that a caller can override is no constant."""
     node = value.producer()
     if node is None:
         return value.const_value is not None and not value.is_graph_input()
-    if node.domain:
+    if node.domain or not depth:
         return False
     if node.op_type == "Constant":
         return "sparse_value" not in node.attributes
     if node.op_type in ("Cast", "CastLike"):
         # NumPy agrees with ONNX on casts to these types only.
-        return value.dtype in (*FLOATS, ir.DataType.INT64) and is_constant(operands(node)[0])
-    return node.op_type in _FOLDED and all(map(is_constant, operands(node)))
+        return value.dtype in (*FLOATS, ir.DataType.INT64) and is_constant(operands(node)[0], depth - 1)
+    return node.op_type in _FOLDED and all(is_constant(operand, depth - 1) for operand in operands(node))
 
 
 def constant(value: ir.Value | None) -> Array | None:
@@ -161,6 +162,10 @@ def axes_of(node: ir.Node) -> tuple[int, ...] | None:
         return tuple(node.attributes.get_ints("axes", ()))
     axes = constant(listed)
     return None if axes is None else tuple(axes.reshape(-1).tolist())
+
+
+def is_noop_reduction(node: ir.Node) -> bool:
+    return axes_of(node) == () and node.attributes.get_int("noop_with_empty_axes") == 1
 
 
 def squared(value: ir.Value) -> ir.Value | None:
