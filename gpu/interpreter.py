@@ -111,8 +111,8 @@ class _Walk:
             branch = "then_branch" if inputs[0][0].item() else "else_branch"
             return self.graph(node.attributes[branch].as_graph(), ())
         run = {"Loop": self._loop, "Scan": self._scan, "SequenceMap": self._sequence_map}.get(node.op_type)
-        if run is None:
-            raise RunError(f"Node '{node.name}' is a {node.op_type}, whose subgraphs cannot be simulated.")
+        if run is None or (node.op_type == "Scan" and self._program.model.opset_imports[""] < 9):
+            raise RunError(f"Node '{node.name}' is a kind of {node.op_type} that cannot be simulated.")
         return run(node, node.attributes["body"].as_graph(), inputs)
 
     def _loop(self, node: ir.Node, body: ir.Graph, inputs: list[Any]) -> list[Lanes]:

@@ -26,6 +26,8 @@ _TYPE_ATTRIBUTES = frozenset(
     {"to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type"}
 )
 _THREADED_OPS = MATMUL_OPS | {"Attention", "MultiHeadAttention", "GroupQueryAttention", "MatMulNBits"}
+# ONNX Runtime expands these into subgraphs, which need the ranks of their inputs.
+_RANKED_OPS = frozenset({"LinearAttention"})
 _IR_VERSION = 10
 
 Runner = Callable[[dict[str, Any]], list[Any]]
@@ -65,6 +67,9 @@ class Kernel:
         if stand_ins.is_refused_lrn(node, inputs):
             self.refused_by_runtime = True
             return [stand_ins.lrn(node, inputs[0])]
+        if node.op_type == "BatchNormalization" and len(node.outputs) > 1:
+            # In training mode the kernel overwrites the running statistics that it is given.
+            inputs = [np.array(array) for array in inputs]
         if self._runner is None:
             types = tuple(self._input_type(i, inputs[i]) for i, _ in self._present)
             self._runner, self.refused_by_runtime = _runner(self._signature(), types, self._opsets)
@@ -78,7 +83,10 @@ class Kernel:
         value = self.node.inputs[position]
         assert value is not None
         if value.type is None or isinstance(value.type, ir.TensorType):
-            return helper.np_dtype_to_tensor_dtype(given.dtype)
+            dtype: int = helper.np_dtype_to_tensor_dtype(given.dtype)
+            if self.node.op_type not in _RANKED_OPS:
+                return dtype
+            return helper.make_tensor_type_proto(dtype, [None] * given.ndim).SerializeToString()
         proto = onnx.TypeProto()
         ir.serde.serialize_type_into(proto, _widened(value.type))
         return proto.SerializeToString()

@@ -1,6 +1,7 @@
 """Runs a model file the way its user will: whole, in ONNX Runtime, with the default optimisations."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ def run_file(path: Path, feeds: Mapping[str, Any]) -> dict[str, Any] | None:
         ports = (*session.get_inputs(), *session.get_outputs())
         if any(name in port.type for port in ports for name in _UNPASSABLE_TYPES):
             return None
-        results = session.run(None, dict(feeds))
+        # A kernel may overwrite its input, as BatchNormalization does in training mode.
+        results = session.run(None, deepcopy(dict(feeds)))
     except Exception as error:  # ONNX Runtime's exceptions share no base class.
         raise RunError(f"ONNX Runtime cannot run it: {plain_message(error)}.") from error
     return {port.name: carried(result) for port, result in zip(session.get_outputs(), results, strict=True)}

@@ -20,19 +20,18 @@ Signature = tuple[Sequence[bool], Sequence[bool]]
 Signatures = Mapping[tuple[str, str], Signature]
 
 _FLOATS = (FLOAT, FLOAT16, ir.DataType.BFLOAT16)
-# Their floats are quantisation parameters or raw bits, which rounding would redefine.
-_UNCONVERTED_OPS = frozenset({"QuantizeLinear", "DequantizeLinear", "QLinearMatMul", "BitCast"})
+_UNCONVERTED_OPS = frozenset(
+    {
+        # Their floats are quantisation parameters, raw bits or thresholds, which rounding would redefine.
+        *("QuantizeLinear", "DequantizeLinear", "QLinearMatMul", "BitCast", "TreeEnsemble"),
+        # ONNX Runtime's CPU provider cannot generate fp16, so their results are cast afterwards.
+        *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "EyeLike"),
+        *("HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix"),
+    }
+)
 _CONTROL_OPS = frozenset({"If", "Loop", "Scan"})
 # The schema allows an fp16 region of interest, but ONNX Runtime's kernels read it as fp32.
 _FP32_INPUTS = {("Resize", 1)}
-_DEFAULT_FLOAT_OPS = {
-    "RandomNormal": "dtype",
-    "RandomUniform": "dtype",
-    "HannWindow": "output_datatype",
-    "HammingWindow": "output_datatype",
-    "BlackmanWindow": "output_datatype",
-    "MelWeightMatrix": "output_datatype",
-}
 
 
 def to_fp16(
@@ -203,7 +202,4 @@ def _set_type(value: ir.Value, dtype: ir.DataType) -> None:
 def _ask_for_fp16_output(node: ir.Node) -> None:
     if node.op_type == "ConstantOfShape" and "value" not in node.attributes:
         node.attributes["value"] = ir.AttrTensor("value", ir.tensor([0.0], dtype=FLOAT))
-    if node.op_type in _DEFAULT_FLOAT_OPS:
-        name = _DEFAULT_FLOAT_OPS[node.op_type]
-        node.attributes[name] = ir.AttrInt64(name, int(FLOAT))
     retype_attributes(node, (FLOAT,), FLOAT16)

@@ -94,9 +94,9 @@ class Study:
                     sample, run_twin(subject.simulator, sample.feeds, own_errors=True)
                 )
 
-    def planning_samples(self) -> list[Sample]:
+    def visible_to_plan(self) -> list[Observation]:
         variants = [result for _, result in self.variants if isinstance(result, Observation)]
-        return [o.sample for o in self.observations + variants if not o.held_out]
+        return [o for o in self.observations + variants if not o.held_out]
 
 
 def _require_numbers(sample: Sample, reference: Outputs) -> None:

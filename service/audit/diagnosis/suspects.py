@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate, pairwise
 from typing import Literal
 
 import onnx_ir as ir
@@ -181,23 +182,32 @@ def _digit_faults(node: ir.Node, evidence: Evidence, after_flip: set[ir.Node]) -
 
 def largest_step(evidence: Evidence, output: ir.Value) -> Suspect | None:
     """Where the error grows most on its worst path to an output, for a loss that no single node explains."""
-    steps = []
-    value, ceiling = output, math.inf
-    while (node := value.producer()) is not None:
-        sources = walk.activations(node) + [
-            v for body in walk.bodies(node) for v in body.outputs if walk.is_float(v)
-        ]
-        source = max(sources, key=lambda v: evidence.error(v) if v in evidence.tensors else -1, default=None)
-        if value in evidence.tensors:
-            # An error that a later node shrinks again did not reach the output.
-            ceiling = min(ceiling, evidence.error(value))
-            inherited = evidence.error(source) if source else 0.0
-            steps.append((0.0 if inherited >= ceiling else ceiling - inherited, node, value))
-        if source is None:
-            break
-        value = source
-    if not steps:
+    path = _worst_path(evidence, output)
+    if not path:
         return None
-    _, node, value = max(steps, key=lambda step: step[0])
+    # An error that a later node shrinks again did not reach the output.
+    errors = [*accumulate(map(evidence.error, path), min), 0.0]
+    steps = [later - earlier if later > earlier else 0.0 for later, earlier in pairwise(errors)]
+    value = path[steps.index(max(steps))]
+    node = value.producer()
+    assert node is not None
     cure = walk.light_cone([node])
     return Suspect("precision_loss", node, value, evidence.error(value), evidence.tensors[value], [], cure)
+
+
+def _worst_path(evidence: Evidence, output: ir.Value) -> list[ir.Value]:
+    """The measured tensors from an output backwards, always by the input with the largest error."""
+    path = []
+    value: ir.Value | None = output
+    while value is not None and (node := value.producer()) is not None:
+        if value in evidence.tensors:
+            path.append(value)
+        sources = walk.activations(node) + [v for body in walk.bodies(node) for v in body.outputs]
+        value = max(sources, key=lambda source: _error_through_bodies(evidence, source), default=None)
+    return path
+
+
+def _error_through_bodies(evidence: Evidence, value: ir.Value) -> float:
+    node = value.producer()
+    results = [result for body in walk.bodies(node) for result in body.outputs] if node else []
+    return max((_error_through_bodies(evidence, result) for result in results), default=evidence.error(value))

@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+import onnx_ir as ir
+
 from halfcheck.gpu.simulate import Isolation, Outputs
 from halfcheck.gpu.twin import TwinRun, run_twin
 from halfcheck.rewrites.structure.chains import only_saturates
-from halfcheck.rewrites.structure.walk import names
+from halfcheck.rewrites.structure.walk import bodies, names, readers
 from halfcheck.service.audit import metrics
 from halfcheck.service.audit.diagnosis.suspects import (
     OVERFLOW_KINDS,
@@ -73,7 +75,7 @@ class Investigation:
             if cure <= cured:
                 self._blame_largest_step(evidence, sample, outputs)
                 return
-            cured |= cure
+            cured |= cure | _control_flow_around(cure, subject.wide)
             healed = subject.simulator_of(
                 subject.convert(subject.wide, cured | subject.stored_in_fp32, ports=False)
             )
@@ -145,6 +147,16 @@ class Investigation:
             worse = max(earlier, fault, key=lambda fault: metrics.strain(fault.effect or []))
             fault = replace(worse, suspects=sorted(by_name.values(), key=lambda s: order.get(s.name, 0)))
         self._faults[key] = fault
+
+
+def _control_flow_around(inner: set[str], model: ir.Model) -> set[str]:
+    """A value that needs fp32 inside a loop or a branch needs it on the way round and out too."""
+    around: set[str] = set()
+    for node in model.graph.all_nodes():
+        inside = names(step for body in bodies(node) for step in body.all_nodes())
+        if not inside.isdisjoint(inner):
+            around |= inside | names([node, *readers(node)])
+    return around
 
 
 def _by_pattern(suspects: Iterable[Suspect]) -> list[list[Suspect]]:

@@ -87,7 +87,7 @@ class Fixer:
         evidence = Evidence(subject.simulator, study.measurement)
         guards = [origin(node) for node in subject.plain.graph.all_nodes() if loses_epsilon(node, evidence)]
         brief = Brief(
-            study.planning_samples(), study.survey, [*faults, *study.stress_investigation.faults], guards
+            study.visible_to_plan(), study.survey, [*faults, *study.stress_investigation.faults], guards
         )
         seen = [observation for observation in study.observations if not observation.held_out]
         return Search(subject, brief, seen, self._targets, self.device_findings).best()

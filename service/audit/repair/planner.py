@@ -8,7 +8,6 @@ from enum import IntEnum
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import FP16
-from halfcheck.gpu.runtime import RunError
 from halfcheck.gpu.survey import Survey
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.provenance import origin
@@ -16,6 +15,7 @@ from halfcheck.rewrites.rescale import rescale
 from halfcheck.rewrites.retype import FLOAT
 from halfcheck.rewrites.structure import walk
 from halfcheck.rewrites.structure.streams import Stream
+from halfcheck.service.audit import metrics
 from halfcheck.service.audit.diagnosis.suspects import OVERFLOW_KINDS
 from halfcheck.service.audit.diagnosis.trials import Fault
 from halfcheck.service.audit.repair import regions
@@ -23,7 +23,7 @@ from halfcheck.service.audit.repair.changes import Changes
 from halfcheck.service.audit.repair.regions import Region
 from halfcheck.service.audit.repair.rules import Needs, Rewritten, apply_helpful
 from halfcheck.service.audit.repair.scaling import choose_exponents
-from halfcheck.service.audit.sample import Sample
+from halfcheck.service.audit.study import Observation
 from halfcheck.service.audit.subject import Subject
 
 KEEP_FP32, RESCALE = "keep_fp32", "rescale"
@@ -63,7 +63,7 @@ class Candidate:
 class Brief:
     """What a plan may look at."""
 
-    samples: Sequence[Sample]
+    observations: Sequence[Observation]
     """The samples that are not held out, and their variants."""
     survey: Survey
     """Of the original graph, over those."""
@@ -82,18 +82,20 @@ class Planner:
         at_risk.append(
             Region(regions.RANGE, [n for n in heavy if regions.out_of_range(n.outputs[0], brief.survey)])
         )
-        self._rewritten = apply_helpful(subject, Needs(at_risk, brief.survey, lower, banned), brief.samples)
-        self._survey = self._survey_again() if self._rewritten.replaced else brief.survey
+        samples = [observation.sample for observation in brief.observations]
+        self._rewritten = apply_helpful(subject, Needs(at_risk, brief.survey, lower, banned), samples)
+        self._survey = brief.survey
+        self.fp32_strain = 0.0
+        """How much of the tolerance the rules use up before anything is rounded."""
+        if self._rewritten.replaced:
+            self._survey_again()
 
-    def _survey_again(self) -> Survey:
-        survey, simulator = Survey(), self._subject.simulator_of(self._rewritten.model)
-        for sample in self._brief.samples:
-            try:
-                simulator.reference(sample.feeds, survey)
-            except RunError:
-                # Verification will show it, if the sample is the user's.
-                continue
-        return survey
+    def _survey_again(self) -> None:
+        self._survey, simulator = Survey(), self._subject.simulator_of(self._rewritten.model)
+        for observation in self._brief.observations:
+            outputs = simulator.reference(observation.sample.feeds, self._survey)
+            strain = metrics.strain(self._subject.standard.compare(observation.reference, outputs))
+            self.fp32_strain = max(self.fp32_strain, strain)
 
     def build(self, effort: Effort, device_faults: dict[str, str]) -> Candidate:
         """`device_faults` names original nodes that a device gets wrong in fp16, with the reason."""

@@ -114,6 +114,8 @@ def bridges(model: ir.Model, kept: Collection[ir.Node], fp32_ports: Collection[s
     found: set[ir.Node] = set()
     for node in reversed(nodes):
         leaves = any(value.name in fp32_ports for value in node.outputs)
-        if (node in carrying and (leaves or any(r in kept or r in found for r in walk.readers(node)))) or any(inner in kept for body in walk.bodies(node) for inner in body.all_nodes()):
+        if (node in carrying and (leaves or any(r in kept or r in found for r in walk.readers(node)))) or any(
+            inner in kept for body in walk.bodies(node) for inner in body.all_nodes()
+        ):
             found.add(node)
     return Region(BRIDGE, [node for node in nodes if node in found])

@@ -13,6 +13,7 @@ from halfcheck.service.audit.study import Observation, judge_of
 from halfcheck.service.audit.subject import Subject
 
 _MOST_DEVICE_ROUNDS = 4
+_MOST_FP32_STRAIN = 0.1
 # With most of its arithmetic back in fp32, a model is no longer an fp16 model.
 _LEAST_FP16_SHARE = 0.5
 # Inputs that the plan never saw need some of the tolerance too.
@@ -37,13 +38,14 @@ class Search:
             for node in subject.simulator.refused_nodes()
         }
         lower = dict.fromkeys(fallbacks, "It takes the node off the CPU fallback.") | required
-        candidate, holds = self._climb(Planner(subject, self.brief, lower, {}))
-        banned = {}
-        if not holds and (inexact := {rule for rule in candidate.replaced.values() if not RULES[rule].exact}):
+        planner, banned = Planner(subject, self.brief, lower, {}), {}
+        if planner.fp32_strain > _MOST_FP32_STRAIN:
+            inexact = (name for name, rule in RULES.items() if not rule.exact)
             banned = dict.fromkeys(
-                inexact, "It is not an identity, and with it the model missed the tolerance."
+                inexact, "It is not an identity, and it changes this model's results in fp32."
             )
-            candidate, holds = self._climb(Planner(subject, self.brief, lower, banned))
+            planner = Planner(subject, self.brief, lower, banned)
+        candidate, holds = self._climb(planner)
         if not self.targets:
             return candidate
         # A rule stays only if it leaves no fallback behind, and a lowering only if the tolerance holds too.

@@ -1,0 +1,122 @@
+"""Runs the conversion and the simulator, or whole audits, over ONNX's own node test cases.
+
+python -m benchmarks.node_cases [--audit] [NAME_PART...]
+"""
+
+import argparse
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.case.test_case import TestCase
+
+from halfcheck.gpu.formats import FP16
+from halfcheck.gpu.runtime import RunError
+from halfcheck.gpu.stand_ins import RANDOM_OPS
+from halfcheck.gpu.whole import run_file
+from halfcheck.service.audit import AuditOptions, HalfcheckError, audit, metrics
+from halfcheck.service.audit.loading import load_model, save_model
+from halfcheck.service.audit.subject import Subject
+
+PASSED, OUT_OF_SCOPE, REFUSED, FAILED = "passed", "not run by ONNX Runtime", "refused clearly", "FAILED"
+
+
+def all_cases() -> list[TestCase]:
+    with warnings.catch_warnings(action="ignore"):
+        return sorted(collect_testcases(), key=lambda case: case.name)
+
+
+def _feeds(case: TestCase) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, onnx.TensorProto):
+            return onnx.numpy_helper.to_array(value)
+        return np.asarray(value) if isinstance(value, np.generic) else value
+
+    return {
+        port.name: plain(value)
+        for port, value in zip(case.model.graph.input, case.data_sets[0][0], strict=False)
+    }
+
+
+def try_case(case: TestCase, folder: Path, *, whole_audit: bool = False) -> tuple[str, str]:
+    """The outcome, and the reason for it."""
+    path, feeds = folder / "model.onnx", _feeds(case)
+    onnx.save(case.model, path)
+    try:
+        expected = run_file(path, feeds)
+    except RunError as error:
+        return OUT_OF_SCOPE, str(error)
+    if expected is None:
+        return OUT_OF_SCOPE, "An input or output has a type that numpy cannot pass."
+    try:
+        return _audit(path, feeds) if whole_audit else _convert_and_simulate(path, feeds, expected)
+    except HalfcheckError as error:
+        return REFUSED, str(error)
+    except Exception as error:
+        return FAILED, f"{type(error).__name__}: {error}"
+
+
+def _convert_and_simulate(path: Path, feeds: dict[str, Any], expected: dict[str, Any]) -> tuple[str, str]:
+    # ONNX Runtime rounds the outputs of an fp16 model, where the reference does not.
+    standard = metrics.Standard(FP16, 5e-3, {})
+    subject = Subject(load_model(path), standard, seed=0)
+    try:
+        reference = subject.simulator.reference(feeds)
+    except RunError as error:
+        return REFUSED, str(error)
+    converted = path.with_name("fp16.onnx")
+    save_model(subject.convert(subject.wide), converted)
+    onnx.checker.check_model(converted, full_check=True)
+    run_file(converted, feeds)
+    subject.simulator_of(load_model(converted).model).run(feeds)
+    if subject.arrived_in_fp32 and not (RANDOM_OPS | {"Dropout"}) & set(subject.op_types.values()):
+        outputs = standard.compare(expected, reference)
+        if not metrics.passed(outputs):
+            return (
+                FAILED,
+                f"The fp32 reference is {metrics.largest_error(outputs)} from ONNX Runtime's result.",
+            )
+    return PASSED, ""
+
+
+def _audit(path: Path, feeds: dict[str, Any]) -> tuple[str, str]:
+    if not all(isinstance(value, np.ndarray) and value.dtype != object for value in feeds.values()):
+        return OUT_OF_SCOPE, "Its inputs do not fit in an .npz file."
+    inputs = path.with_name("inputs.npz")
+    np.savez(inputs, **feeds)
+    options = AuditOptions(
+        inputs=[inputs] if feeds else [], devices=["none"], reproducers=path.with_name("cuts")
+    )
+    report = audit(path, options)
+    assert report.fixed is not None
+    if report.verdict != "safe" and not any(finding.severity == "error" for finding in report.findings):
+        return FAILED, "It is not safe, and no node is named."
+    details = [check.detail for check in report.fixed.checks if not check.passed]
+    return (PASSED, "") if report.fixed.verified else ("not repaired", " ".join(details))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--audit", action="store_true", help="run a whole audit of each case")
+    parser.add_argument("parts", nargs="*", help="only the cases with one of these in their name")
+    arguments = parser.parse_args()
+    outcomes: Counter[str] = Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        for case in all_cases():
+            if arguments.parts and not any(part in case.name for part in arguments.parts):
+                continue
+            outcome, reason = try_case(case, Path(folder), whole_audit=arguments.audit)
+            outcomes[outcome] += 1
+            if outcome not in {PASSED, OUT_OF_SCOPE}:
+                print(f"{case.name}: {outcome}: {reason}", flush=True)
+    in_scope = outcomes.total() - outcomes[OUT_OF_SCOPE]
+    print(dict(outcomes), f"{outcomes[PASSED] / in_scope:.2%} of {in_scope} passed")
+
+
+if __name__ == "__main__":
+    main()
