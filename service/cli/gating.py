@@ -70,7 +70,7 @@ def _render(name: str, report: Report, result: GateResult, model_path: Path | No
         case "junit":
             return junit.render(report, result)
         case "sarif":
-            return sarif.render(report, result, model_path and _from_here(model_path))
+            return sarif.render(report, result, _from_here(model_path) if model_path else None)
         case "markdown":
             return markdown.render(report, result)
     from halfcheck.service.dashboard import render_html
