@@ -127,6 +127,8 @@ def audit(
         }
     )
     options = gating.policy.apply_to(options)
+    if precision == "bf16" and gating.policy.gate == "fixed":
+        raise click.UsageError("bf16 is not repaired, so there is no fixed model to judge.")
     if gating.baseline:
         require_comparable(gating.baseline, precision)
     outputs = model_outputs("--fixed", fixed) | ({"--reproducers": reproducers} if reproducers else {})

@@ -12,6 +12,7 @@ import click
 
 from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.findings import Finding
+from halfcheck.service.audit.report.placement import NodePlacement
 from halfcheck.service.audit.report.runs import Run
 from halfcheck.service.formats.wording import (
     count,
@@ -121,7 +122,9 @@ class _Summary:
                     break
                 spare -= cost
                 section.shown[index] = max(section.shown[index], wanted)
-        return [*head, *(line for each in sections for line in each.lines()), *tail]
+        blocks = [each.lines() for each in sections if each.entries]
+        gap = [""] if self.verbose or spare >= len(blocks) - 1 else []
+        return [*head, *[line for block in blocks for line in (*gap, *block)][len(gap) :], *tail]
 
     def height(self, lines: list[str]) -> int:
         return sum(math.ceil(len(click.unstyle(line)) / self.width) or 1 for line in lines)
@@ -160,7 +163,7 @@ class _Summary:
         ]
         if not self.verbose:
             also = ", ".join(count(number, noun) for number, noun in left_out if number)
-            lines += self.wrap(f"--verbose shows every detail{f', and {also}' if also else ''}.", 0)
+            lines += self.wrap(f"{f'Not shown: {also}. ' if also else ''}--verbose shows everything.", 0)
         if gate := self.gate:
             lines += self.labelled(*(("PASS", _GOOD) if gate.passed else ("FAIL", _BAD)), gate.summary)
             if self.policy_path:
@@ -207,6 +210,9 @@ class _Summary:
         """One row for each device and precision, with the two graphs side by side."""
         rows: dict[tuple[str, str, str], dict[str, Run]] = {}
         for run in self.report.runs:
+            # A prediction with no numbers stands under the placement.
+            if run.evidence == "predicted" and run.passed is None and not self.verbose:
+                continue
             rows.setdefault((run.device, run.precision, evidence_of(run)), {})[run.graph] = run
         entries = [[f"  {'device':<17}{'original':<14}{'rewritten':<14}evidence"]]
         for (device, precision, evidence), pair in rows.items():
@@ -230,28 +236,40 @@ class _Summary:
         return click.style(text, fg=_BAD) if run and run.passed is False else text
 
     def placement(self) -> list[Entry]:
-        entries = []
+        """Graphs that are placed alike share an entry."""
+        graphs: dict[tuple[str, str, tuple[str, ...]], list[str]] = {}
         for run in self.report.runs:
             summary = run.placement_summary
             if not summary or (run.precision != self.report.precision and not self.verbose):
                 continue
             fallbacks = [each for each in run.placement if each.fallback == "unintended"]
-            heading = (
-                f"  {printable(run.device)} {run.precision}, {run.graph} ({run.evidence}): "
-                f"{math.floor(summary.gpu_node_share * 100)}% of nodes on the device, "
-                f"{count(len(fallbacks), 'unintended CPU fallback')}"
+            outcome = (
+                f"({run.evidence}): {math.floor(summary.gpu_node_share * 100)}% of nodes on the device, "
             )
-            if self.verbose:
-                details = [
-                    f"{each.node} ({each.op_type}): {each.reason or 'on the CPU'}" for each in fallbacks
-                ]
-            else:
-                details = [
-                    f"{op_type}: {first_of([each.node for each in fallbacks if each.op_type == op_type])}"
-                    for op_type, _ in Counter(each.op_type for each in fallbacks).most_common(2)
-                ]
-            entries.append([heading, *(f"    {printable(detail)}" for detail in details)])
-        return entries
+            outcome += (
+                count(len(fallbacks), "unintended CPU fallback")
+                if fallbacks
+                else "no unintended CPU fallback"
+            )
+            if summary.gpu_node_share == 1 and not fallbacks:
+                outcome = f"({run.evidence}): every node on the device"
+            key = f"{run.device} {run.precision}", outcome, tuple(self.fallbacks(fallbacks))
+            graphs.setdefault(key, []).append(run.graph)
+        return [
+            [f"  {printable(device)}, {'both graphs' if names[1:] else names[0]} {outcome}", *details]
+            for (device, outcome, details), names in graphs.items()
+        ]
+
+    def fallbacks(self, nodes: list[NodePlacement]) -> list[str]:
+        if self.verbose:
+            return [
+                printable(f"    {each.node} ({each.op_type}): {each.reason or 'on the CPU'}")
+                for each in nodes
+            ]
+        return [
+            printable(f"    {op_type}: {first_of([each.node for each in nodes if each.op_type == op_type])}")
+            for op_type, _ in Counter(each.op_type for each in nodes).most_common(2)
+        ]
 
     def rewrites(self, status: str) -> list[Entry]:
         entries = []

@@ -43,6 +43,6 @@ def result_of(run: Run | StressResult) -> str:
 def describe_fixed(fixed: FixedModel) -> str:
     parts = [f"error {figure(fixed.error)} (simulated)"]
     if fixed.matmul_count:
-        parts.append(f"{fixed.fp16_matmul_count:,} of {fixed.matmul_count:,} MatMul/Conv nodes in fp16")
-    parts.append(f"{count(len(fixed.fp32_nodes), 'node')} kept in fp32")
+        parts.append(f"{fixed.fp16_matmul_count:,} of {fixed.matmul_count:,} MatMul/Conv in fp16")
+    parts.append(f"{count(len(fixed.fp32_nodes), 'node')} in fp32")
     return ", ".join(parts) + "."

@@ -90,7 +90,9 @@ def _outputs(report: Report, policy: Policy, runs: list[Run], findings: list[Out
         if not output.passed
     }
     for run in runs:
-        if run.passed is False and all(output.passed for output in run.outputs):
+        # A device that refused the original leaves it safe only where the audit says so.
+        refused = run.evidence == "not_run" and (run.graph == "rewritten" or report.verdict != "safe")
+        if refused or (run.passed is False and all(output.passed for output in run.outputs)):
             yield Outcome("device", f"run on {run.device}", False, run.note or "The run failed.")
         for output in run.outputs:
             tolerance = _tolerance(report, policy, output)
@@ -219,13 +221,18 @@ def _fallbacks(policy: Policy, runs: list[Run]) -> Iterator[Outcome]:
             ):
                 groups.setdefault((entry.op_type, entry.reason or ""), []).append(entry.node)
         if not groups:
-            yield Outcome("fallback", f"CPU fallbacks on {run.device}", True, "None that the policy forbids.")
+            yield Outcome(
+                "fallback",
+                f"CPU fallbacks on {run.device}",
+                True,
+                f"None that the policy forbids. ({run.evidence})",
+            )
         for (op_type, reason), nodes in groups.items():
             yield Outcome(
                 "fallback",
                 f"CPU fallback of {nodes[0]} on {run.device}",
                 False,
-                f"{op_type} runs on the CPU. {reason}".strip(),
+                f"{op_type} runs on the CPU ({run.evidence}). {reason}".strip(),
                 nodes=tuple(nodes),
                 device=run.device,
                 badness=(),

@@ -37,6 +37,7 @@ def _files(example, monkeypatch, _empty_repository):
         ("audit model.onnx --tolerance -1", "finite number"),
         ("audit model.onnx --device gpu", "'webgpu'"),
         ("audit model.onnx --device none --device cuda", "--device none"),
+        ("audit model.onnx --precision bf16 --gate fixed", "not repaired"),
         ("audit model.onnx --rewrites ,", "names of rules"),
         ("audit model.onnx --tolerence 1", "--tolerance"),
         ("audit model.onnx --policy typo.toml", "did you mean 'tolerance'?"),

@@ -95,6 +95,11 @@ def test_a_waiver_excuses_only_the_failure_that_its_finding_explains():
     assert passes(both, waivers=everything)
 
 
+def test_a_device_that_refused_the_model_is_not_hidden_by_an_excused_failure():
+    refused = report(run(0.05), run(device="cuda", evidence="not_run"), findings=[finding("a")])
+    assert not passes(refused, refused, waivers=waive("*"), tolerance=0.1)
+
+
 def test_the_result_gives_a_waivers_reason_and_names_an_idle_one():
     result = evaluate(overflowing("a"), Policy(waivers=waive("a", "gone")))
     assert {(each.status, each.excuse) for each in result.checks} == {
