@@ -5,35 +5,36 @@ import re
 
 from markupsafe import Markup, escape
 
+from halfcheck.service.audit import figures
+
 MISSING = "\N{EN DASH}"
 
-_DEVICES = {
+_SPELLINGS = {
     "cpu": "CPU",
-    "simulated": "Simulated device",
-    "webgpu": "WebGPU",
     "cuda": "CUDA",
-    "tensorrt": "TensorRT",
+    "gpu": "GPU",
     "migraphx": "MIGraphX",
+    "nan": "NaN",
+    "onnxruntime": "ONNX Runtime",
+    "tensorrt": "TensorRT",
+    "webgpu": "WebGPU",
 }
-_SPELLINGS = {"nan": "NaN", "cpu": "CPU", "gpu": "GPU"}
 
 
 def number(value: float | None) -> str:
-    """Plain digits where they are easy to read, such as 196,903 or 0.017, and 1.2e-3 elsewhere."""
+    """As in the report's own sentences: 2.15e10, 196,903, 0.017 or 1.2e-3."""
     if value is None:
         return MISSING
     if math.isnan(value):
         return "NaN"
     if math.isinf(value):
         return "∞" if value > 0 else "-∞"
-    if value == 0:
-        return "0"
-    if 100 <= abs(value) < 1e7:
-        return f"{value:,.0f}"
-    if 0.01 <= abs(value) < 100:
-        return f"{value:.3g}"
-    mantissa, exponent = f"{value:.1e}".split("e")
-    return f"{mantissa}e{int(exponent)}"
+    return ("-" if value < 0 else "") + figures.error(abs(value))
+
+
+def in_words(error: float) -> str:
+    """For a headline figure, where there is room to spell an infinite error out."""
+    return number(error) if math.isfinite(error) else "Unbounded"
 
 
 def percent(share: float | None) -> str:
@@ -46,7 +47,7 @@ def percent(share: float | None) -> str:
 
 
 def device(name: str) -> str:
-    return _DEVICES.get(name, name)
+    return "Simulated device" if name == "simulated" else label(name)
 
 
 def label(identifier: str) -> str:
@@ -69,4 +70,7 @@ def shape(dims: list[int | str | None] | None) -> str:
 
 def tail(name: str, length: int) -> str:
     """The end of a long name, which is the part that tells it from its neighbours."""
-    return name if len(name) <= length else "…" + name[1 - length :]
+    if len(name) <= length:
+        return name
+    end = name[1 - length :]
+    return "…" + end[max(end.find("/"), 0) :]

@@ -37,6 +37,7 @@ def _environment() -> Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters.update(
         number=formatting.number,
+        in_words=formatting.in_words,
         percent=formatting.percent,
         code_spans=formatting.code_spans,
         counted=wording.count,

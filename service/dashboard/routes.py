@@ -7,6 +7,7 @@ from fastapi import APIRouter, FastAPI, HTTPException, Query, Request, Response
 from fastapi.responses import FileResponse, RedirectResponse
 
 from halfcheck.service.api.dependencies import BackendDep
+from halfcheck.service.api.routes.devices import list_devices
 from halfcheck.service.audit.options import AuditSettings, PredictedDevice
 from halfcheck.service.dashboard import assets, login
 from halfcheck.service.dashboard.responses import PageRoute, page
@@ -52,7 +53,7 @@ def home_page(
         number=number,
         last_page=last_page,
         rules=RULES.values(),
-        devices=device_choices(backend.workers.running()),
+        devices=device_choices(list_devices(backend)),
         predictable=get_args(PredictedDevice),
         defaults=AuditSettings(),
         max_upload_size=backend.settings.max_upload_size,

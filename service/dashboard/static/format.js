@@ -7,9 +7,9 @@ function formatNumber(value) {
   const size = Math.abs(value);
   if (size === Infinity) return value > 0 ? "∞" : "-∞";
   if (size === 0) return "0";
-  if (size >= 100 && size < 1e7) return wholeNumbers.format(value);
-  if (size >= 0.01 && size < 100) return String(Number(value.toPrecision(3)));
-  return value.toExponential(1).replace("+", "");
+  if (size >= 1e9) return Number(value.toPrecision(3)).toExponential().replace("+", "");
+  if (size >= 100) return wholeNumbers.format(value);
+  return size >= 0.01 ? String(Number(value.toPrecision(3))) : value.toExponential(1);
 }
 
 const wholeNumbers = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });

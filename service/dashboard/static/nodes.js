@@ -4,6 +4,7 @@
 (() => {
   const PAGE_SIZE = 25;
   const SEVERITIES = ["error", "warning", "info"];
+  const tensorsOf = Map.groupBy(report.original, (tensor) => tensor.node);
   const rows = buildRows();
   const columns = [
     { key: "position", title: "#", numeric: true },
@@ -31,12 +32,11 @@
       const severityRank = SEVERITIES.indexOf(severity);
       for (const node of nodes) findings.set(node, { severity, severityRank, finding });
     }
-    const outputs = Map.groupBy(report.original, (tensor) => tensor.node);
     const keptInFp32 = new Set(report.fp32_nodes);
     const onCpu = new Set(report.placement?.on_cpu);
     const predicted = report.placement?.evidence === "predicted" ? " (predicted)" : "";
     return report.nodes.flatMap(([node, op_type], index) =>
-      (outputs.get(node) ?? [{}]).map((tensor) => ({
+      (tensorsOf.get(node) ?? [{}]).map((tensor) => ({
         ...tensor,
         ...findings.get(node),
         position: index + 1,
@@ -51,16 +51,18 @@
   }
 
   function nameCell(row) {
-    const name = element("code", {}, row.node);
+    const name = element("code", {}, ...row.node.split(/(?=\/)/).flatMap((part) => [element("wbr"), part]));
     if (row.tensor === undefined) return element("td", { className: "name" }, name);
     const button = element("button", { type: "button", className: "link", title: `Show the values of ${row.tensor}` }, name);
     button.dataset.tensor = row.tensor;
-    return element("td", { className: "name" }, button);
+    const hasSeveralRows = tensorsOf.get(row.node).length > 1;
+    const tensor = hasSeveralRows ? element("p", { className: "muted" }, "tensor ", element("code", {}, row.tensor)) : "";
+    return element("td", { className: "name" }, button, tensor);
   }
 
   function findingCell(row) {
     if (!row.finding) return element("td");
-    const badge = element("span", { className: `badge ${row.severity}` }, `${row.severity}: ${row.finding}`);
+    const badge = element("span", { className: `badge ${row.severity}`, title: row.finding }, row.severity);
     return element("td", {}, badge);
   }
 

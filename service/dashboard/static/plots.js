@@ -33,8 +33,8 @@ function errorScale(errors, tolerance) {
   return logScale(low, high, { step: 1, top: worst < 10 ** high ? "∞" : "≥" });
 }
 
-// A labelled line across the whole plot, at `value` on a log axis.
-function limitLine(axis, value, text, { dash = "dash", before = false } = {}) {
+// A line across the whole plot, at `value` on a log axis. `before` puts its label on the side of smaller values.
+function limitLine(axis, value, text, { dash = "dash", before = false, atEnd = false } = {}) {
   const other = axis === "y" ? "x" : "y";
   return {
     shape: {
@@ -50,8 +50,8 @@ function limitLine(axis, value, text, { dash = "dash", before = false } = {}) {
       text,
       [axis]: Math.log10(value),
       [`${other}ref`]: "paper",
-      [other]: axis === "y" ? 0 : 1,
-      xanchor: axis === "x" && before ? "right" : "left",
+      [other]: axis === "x" || atEnd ? 1 : 0,
+      xanchor: atEnd || (axis === "x" && before) ? "right" : "left",
       yanchor: axis === "y" && !before ? "bottom" : "top",
       showarrow: false,
       bgcolor: colour("surface"),
@@ -64,7 +64,7 @@ function limitLine(axis, value, text, { dash = "dash", before = false } = {}) {
 // `onPick` gets the customdata of a clicked point.
 async function drawPlot(plot, traces, { xaxis, yaxis, limits = [], onPick }) {
   const isNew = !plot.on;
-  const axis = { gridcolor: colour("grid"), linecolor: colour("line"), zeroline: false, automargin: true };
+  const axis = { gridcolor: colour("grid"), linecolor: colour("line"), zeroline: false, ticklabelstandoff: 4, automargin: true };
   await Plotly.react(
     plot,
     traces,

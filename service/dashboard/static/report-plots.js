@@ -8,9 +8,9 @@
   const TITLES = { original: "Original", rewritten: "Rewritten" };
   const named = Object.fromEntries(GRAPHS.map((graph) => [graph, new Map(report[graph].map((t) => [t.name, t]))]));
   const find = (name) => named.original.get(name) ?? named.rewritten?.get(name);
-  const ranges = precision === "fp16" ? logScale(-10, 8, { step: 3 }) : logScale(-45, 45, { step: 15 });
+  const ranges = precision === "fp16" ? logScale(-12, 12, { step: 4 }) : logScale(-45, 45, { step: 15 });
   const few = report.original.length < 60;
-  let chosen = find(report.first_tensor) ?? report.original.reduce((a, b) => (b.peak > a.peak ? b : a));
+  let chosen = report.blamed_tensors.map(find).find(Boolean) ?? report.original.reduce((a, b) => (b.peak > a.peak ? b : a));
 
   const heading = (t) => `${plainText(t.name.length > 70 ? `…${t.name.slice(-69)}` : t.name)}<br>${plainText(t.op_type)}, ${t.dtype}`;
   const isWide = (t) => t.headroom === null;
@@ -81,7 +81,7 @@
     ];
     return drawAlongGraph("error-plot", traces, report.original.length, {
       yaxis: scale.axis,
-      limits: [limitLine("y", report.tolerance, `tolerance: ${formatNumber(report.tolerance)}`)],
+      limits: [limitLine("y", report.tolerance, `tolerance: ${formatNumber(report.tolerance)}`, { atEnd: true })],
     });
   }
 
@@ -96,7 +96,7 @@
     return {
       name: TITLES[tensor.graph],
       x: bins.length ? [bins[0].low, ...bins.flatMap(({ low }) => [low, 2 * low]), 2 * bins.at(-1).low] : [],
-      y: [0, ...bins.flatMap(({ share }) => [share, share]), 0],
+      y: [0, ...bins.flatMap(({ share }) => [share, share]), 0].map((share) => (share ? Math.max(share, 1e-5) : 1e-6)),
       hovertext: ["", ...bins.flatMap((bin) => Array(2).fill(`${span(bin)}: ${formatNumber(100 * bin.share)}%`)), ""],
       hoverinfo: "text",
       mode: "lines",
@@ -114,7 +114,8 @@
     const versions = GRAPHS.map((graph) => named[graph].get(t.name)).filter(Boolean);
     return drawPlot(byId("histogram-plot"), versions.map(histogramTrace), {
       xaxis: { ...logScale(-9, 6, { step: 3 }).axis, range: [-9.3, 7], title: { text: "Magnitude in fp32", standoff: 6, font: { size: 12 } } },
-      yaxis: { tickformat: ".0%", rangemode: "tozero", fixedrange: true },
+      // A log scale, because the few outliers that overflow would vanish on a linear one.
+      yaxis: { type: "log", range: [-5.5, 0.5], fixedrange: true, tickvals: [1, 1e-2, 1e-4], ticktext: ["100%", "1%", "0.01%"] },
       limits: precision !== "fp16" ? [] : [
         limitLine("x", limits.largest, "fp16 largest", { before: true }),
         limitLine("x", limits.smallest, "fp16 smallest"),

@@ -1,19 +1,11 @@
 """The GPU providers that the upload form offers."""
 
-from typing import Any
-
-from halfcheck.service.storage.workers import GPU_DEVICES, WorkerRow
+from halfcheck.service.storage.records import WorkerDevice
 
 
-def device_choices(workers: list[WorkerRow]) -> list[dict[str, Any]]:
+def device_choices(offered: list[WorkerDevice]) -> list[WorkerDevice]:
     """Each provider as the best worker has it: on hardware, else usable, else with its reason."""
-    offered = [device for worker in workers for device in worker.devices]
-    choices = [
-        max(
-            (device for device in offered if device["name"] == name),
-            key=lambda device: (device["usable"], bool(device["hardware"])),
-            default={"name": name, "usable": False, "reason": "No running worker has it."},
-        )
-        for name in GPU_DEVICES
-    ]
-    return sorted(choices, key=lambda device: not device["usable"])
+    best: dict[str, WorkerDevice] = {}
+    for device in sorted(offered, key=lambda device: (not device.usable, not device.hardware)):
+        best.setdefault(device.name, device)
+    return list(best.values())

@@ -6,9 +6,11 @@ from statistics import fmean
 
 from halfcheck.service.audit.report.findings import DiagramNode
 
-BOX_WIDTH, BOX_HEIGHT = 172, 38
-LANE_WIDTH = 6
-COLUMN_GAP, ROW_GAP = 10, 18
+BOX_WIDTHS = (196, 134, 104)
+"""With one, two, and more boxes in the row."""
+BOX_HEIGHT = 34
+LANE_WIDTH = 4
+COLUMN_GAP, ROW_GAP = 8, 14
 MARGIN = 3
 
 
@@ -21,10 +23,7 @@ class Slot:
     above: list["Slot"] = field(default_factory=list)
     x: float = 0
     """Of its middle."""
-
-    @property
-    def width(self) -> int:
-        return BOX_WIDTH if self.node else LANE_WIDTH
+    width: int = LANE_WIDTH
 
     @property
     def left(self) -> float:
@@ -85,12 +84,15 @@ def _spread(rows: list[list[Slot]]) -> float:
     """Give each slot its x, near the slots that feed it. Returns the diagram's width."""
     for row in rows:
         row.sort(key=lambda slot: (fmean(s.x for s in slot.above) if slot.above else 1e9, not slot.node))
+        boxes = [slot for slot in row if slot.node]
+        for box in boxes:
+            box.width = BOX_WIDTHS[: len(boxes)][-1]
         cursor = 0.0
         for slot in row:
             slot.x = cursor + slot.width / 2
             cursor += slot.width + COLUMN_GAP
         # Centre on the boxes alone, so that a chain stays straight while lanes run beside it.
-        middle = fmean(slot.x for slot in row if slot.node or not any(s.node for s in row))
+        middle = fmean(slot.x for slot in boxes or row)
         for slot in row:
             slot.x -= middle
     slots = [slot for row in rows for slot in row]
@@ -104,7 +106,7 @@ def _path(route: list[Slot]) -> str:
     steps = [f"M{_port(route[0], route[1]):g} {route[0].bottom}"]
     for upper, lower in pairwise(route):
         start, end, bend = _port(upper, lower), _port(lower, upper), upper.bottom + ROW_GAP / 2
-        steps.append(f"C{start:g} {bend:g} {end:g} {bend - 4:g} {end:g} {lower.top - 5}")
+        steps.append(f"C{start:g} {bend:g} {end:g} {bend - 3:g} {end:g} {lower.top - 5}")
         steps.append(f"V{lower.top - 1 if lower.node else lower.bottom}")
     return "".join(steps)
 

@@ -17,6 +17,11 @@ class RunRow:
     def adapter_run(self) -> Run | None:
         return next((run for run in self.runs.values() if run.hardware is not None), None)
 
+    @property
+    def shared_note(self) -> str | None:
+        notes = [run.note for run in self.runs.values()]
+        return notes[0] if notes == [notes[0]] * 2 else None
+
 
 @dataclass
 class FallbackGroup:
@@ -37,7 +42,9 @@ def run_rows(runs: list[Run]) -> list[RunRow]:
 
 
 def placed_runs(runs: list[Run]) -> list[Run]:
-    return [run for row in run_rows(runs) for run in row.runs.values() if run.placement_summary]
+    """Those in half precision come first."""
+    placed = [run for row in run_rows(runs) for run in row.runs.values() if run.placement_summary]
+    return sorted(placed, key=lambda run: run.precision in ("fp32", "tf32"))
 
 
 def fallback_groups(run: Run) -> list[FallbackGroup]:

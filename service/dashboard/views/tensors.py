@@ -10,7 +10,6 @@ import ml_dtypes
 
 from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.findings import TensorStats
-from halfcheck.service.audit.report.runs import Run
 from halfcheck.service.dashboard import formatting
 from halfcheck.service.dashboard.views.runs import placed_runs
 
@@ -21,7 +20,7 @@ _FLOAT_FIELDS = ("minimum", "maximum", "peak", "smallest", "headroom", "own_erro
 
 def browser_data(report: Report) -> dict[str, Any]:
     limits = ml_dtypes.finfo(_DTYPES[report.precision])
-    placed = _placement_to_list(report)
+    placed = next((run for run in placed_runs(report.runs) if run.graph == "original"), None)
     return {
         "model": report.model.name,
         "precision": report.precision,
@@ -40,7 +39,7 @@ def browser_data(report: Report) -> dict[str, Any]:
             [finding.severity, formatting.label(finding.kind), finding.nodes or [finding.node]]
             for finding in report.findings
         ],
-        "first_tensor": next((finding.tensor for finding in report.findings if finding.tensor), None),
+        "blamed_tensors": [finding.tensor for finding in report.findings],
         "fp32_nodes": report.fixed.fp32_nodes if report.fixed else [],
         "placement": placed
         and {
@@ -84,9 +83,3 @@ def _all_nodes(report: Report) -> dict[str, str]:
         if tensor.graph == "original":
             nodes.setdefault(tensor.node, tensor.op_type)
     return nodes
-
-
-def _placement_to_list(report: Report) -> Run | None:
-    """The original's run on a GPU provider, in half precision if there is one."""
-    runs = [run for run in placed_runs(report.runs) if run.graph == "original"]
-    return min(runs, key=lambda run: run.precision != report.precision, default=None)

@@ -1,0 +1,41 @@
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from tests.service.harness import store_queued
+
+TOKEN = "a-token-for-this-test"
+
+
+@pytest.fixture
+def site(serve):
+    return serve(tokens=(TOKEN,))
+
+
+def test_signing_in_opens_the_page_that_was_asked_for_and_the_api(page, site):
+    address = f"{site.url}/audits/{store_queued(site.backend)}"
+    page.goto(address)
+    page.get_by_label("API token").fill("wrong")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("not one of this server's tokens")
+
+    page.get_by_label("API token").fill(TOKEN)
+    page.keyboard.press("Enter")
+    page.wait_for_url(address)
+    page.get_by_role("button", name="Cancel the audit").click()
+    expect(page.locator(".badge")).to_have_text("Cancelled")
+
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_label("API token")).to_be_visible()
+    page.goto(address)
+    expect(page.get_by_label("API token")).to_be_visible()
+
+
+def test_signing_in_never_leads_to_another_site(site):
+    def destination(target):
+        form = {"token": TOKEN, "next": target}
+        return httpx.post(f"{site.url}/login", data=form, trust_env=False).headers["location"]
+
+    for target in ["//other.invalid", "/\\other.invalid", "/\t/other.invalid", "https://other.invalid", ""]:
+        assert destination(target) == "/"
+    assert destination("/?search=a") == "/?search=a"

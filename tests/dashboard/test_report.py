@@ -1,0 +1,162 @@
+"""The report page, on real audits."""
+
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import expect
+
+from halfcheck.service.dashboard import render_html
+from halfcheck.service.dashboard.formatting import number
+from tests.dashboard.harness import exported_rows, tab_to, traces, wait_for_plots
+
+NAMES = "#node-table td.name"
+
+
+def test_a_finding_has_its_numbers_remedy_and_diagrams(page, site, repaired):
+    site.open_report(page, repaired)
+    finding, card = repaired.findings[0], page.locator("#finding-1")
+    expect(page.locator("#verdict")).to_contain_text(repaired.basis)
+    for text in (finding.node, finding.message, finding.remedy, number(finding.peak)):
+        expect(card).to_contain_text(text)
+    before, after = card.locator(".diagram").all()
+    expect(before.locator(".focus .op").first).to_have_text("Pow")
+    expect(after.locator(".op")).to_have_text([node.op_type for node in finding.after])
+
+
+def test_the_plots_show_the_overflow_and_its_repair(page, site, repaired):
+    site.open_report(page, repaired)
+    assert "square" in traces(page, "#range-original")["Overflows fp16"]["customdata"]
+    assert traces(page, "#range-rewritten")["Overflows fp16"]["x"] == []
+    errors = traces(page, "#error-plot")
+    assert errors["Rewritten"]["y"][-1] < repaired.tolerance < errors["Original"]["y"][-1]
+    expect(page.get_by_label("Magnitudes in one tensor")).to_have_value("square")
+    assert max(traces(page, "#histogram-plot")["Original"]["x"]) > 65504
+    expect(page.locator(".modebar-btn, .plot a")).to_have_count(0)
+
+
+def test_tensors_and_nodes_by_keyboard(page, site, repaired):
+    site.open_report(page, repaired)
+    tab_to(page, page.get_by_label("Magnitudes in one tensor"))
+    page.keyboard.type("sigm")
+    page.keyboard.press("Enter")
+    expect(page.locator("#tensor-facts")).to_contain_text("Sigmoid")
+
+    tab_to(page, page.get_by_label("Search nodes"))
+    page.keyboard.type("NORM/")
+    expect(page.locator(NAMES)).to_have_count(6)
+    tab_to(page, page.get_by_role("button", name="Peak"))
+    page.keyboard.press("Enter")
+    expect(page.locator(NAMES).first).to_have_text("/norm/Pow")
+    expect(page.locator("[aria-sort=descending]")).to_have_text("Peak")
+
+    tab_to(page, page.locator(NAMES).get_by_role("button").first)
+    page.keyboard.press("Enter")
+    expect(page.locator("#tensor-facts")).to_contain_text("Pow")
+    expect(page.locator("#histogram")).to_be_in_viewport()
+
+
+def test_the_table_pages_and_the_csv_holds_every_match(page, site, repaired):
+    tensor = repaired.tensors[0]
+    many = [tensor.model_copy(update={"name": f"t{n}", "node": f"extra{n}", "peak": n}) for n in range(60)]
+    site.open_report(page, repaired.model_copy(update={"tensors": many + repaired.tensors}))
+    assert len({row["node"] for row in exported_rows(page)}) == repaired.model.node_count + 60
+
+    page.get_by_label("Search nodes").fill("extra")
+    page.get_by_role("button", name="Peak").click()
+    page.get_by_role("button", name="Next").click()
+    expect(page.locator("#node-count")).to_have_text("26\N{EN DASH}50 of 60")
+    expect(page.locator(NAMES).first).to_have_text("extra34")
+    assert [float(row["peak"]) for row in exported_rows(page)] == list(range(59, -1, -1))
+
+
+def test_each_verdict_offers_only_what_exists(page, site, safe, unsafe):
+    site.open_report(page, safe)
+    expect(page.locator("#verdict .badge")).to_have_text("Safe")
+    expect(page.get_by_role("link", name="Download fp16 model")).to_be_visible()
+    expect(page.locator(".culprits")).to_have_count(0)
+
+    site.open_report(page, unsafe)
+    expect(page.locator("#verdict .badge")).to_have_text("Unsafe")
+    expect(page.locator("#verdict")).to_contain_text("No fixed model")
+    expect(page.get_by_role("link", name="Download")).to_have_count(0)
+
+
+def test_an_unverified_model_is_never_called_fixed(page, site, audit_example):
+    site.open_report(page, audit_example(rewrites=["mean_to_sum"]))
+    expect(page.get_by_role("link", name="Download")).to_have_text("Download unverified model")
+
+
+def test_a_bf16_report_plots_the_limits_of_bf16(page, site, audit_example):
+    site.open_report(page, audit_example(precision="bf16", fixed=None))
+    expect(page.locator("#range-original")).to_contain_text("bf16 largest: 3.39e38")
+
+
+def test_evidence_and_placement(page, site, audit_lrn):
+    report = audit_lrn(rewrites="auto")
+    predicted = next(run for run in report.runs if run.placement_summary)
+    software = predicted.model_copy(update={"device": "cuda", "evidence": "measured", "hardware": False})
+    site.open_report(page, report.model_copy(update={"runs": [*report.runs, software]}))
+
+    matrix = page.get_by_role("region", name="Runs by device and precision")
+    assert set(matrix.locator(".evidence").all_inner_texts()) == {
+        "Measured",
+        "Simulated",
+        "Predicted",
+        "Not run",
+    }
+    expect(matrix.get_by_role("row", name="CUDA")).to_contain_text("Not GPU hardware")
+    fallback = next(placed for placed in predicted.placement if placed.fallback == "unintended")
+    expect(page.locator("#placement").get_by_role("row", name="Unintended LRN").first).to_contain_text(
+        fallback.reason
+    )
+    expect(page.locator("#rewrites").get_by_role("row", name="Kept lrn_to_pool")).to_be_visible()
+
+
+@pytest.mark.parametrize("fixture", ["repaired", "hostile"])
+def test_it_fits_a_phone_and_follows_the_theme(page, site, request, fixture):
+    page.set_viewport_size({"width": 360, "height": 740})
+    site.open_report(page, request.getfixturevalue(fixture))
+    page.locator("details").evaluate_all("all => all.forEach(details => details.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+    label = page.locator("#error-plot .ytick text").first
+    light = label.evaluate("text => text.style.fill")
+    page.emulate_media(color_scheme="dark")
+    expect(label).not_to_have_css("fill", light)
+
+
+def test_the_saved_file_works_offline(page, repaired, tmp_path):
+    file = tmp_path / "report.html"
+    file.write_text(render_html(repaired), encoding="utf-8")
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    page.context.set_offline(True)
+    page.goto(file.as_uri())
+    wait_for_plots(page)
+
+    expect(page.locator("#verdict h2")).to_have_text(repaired.summary)
+    expect(page.locator(".plot .cartesianlayer")).to_have_count(4)
+    expect(page.locator("a:not([href^='#'])")).to_have_count(0)
+    assert requested == [file.as_uri()]
+    assert len({row["node"] for row in exported_rows(page)}) == repaired.model.node_count
+
+
+def test_a_report_with_nothing_in_it_still_opens(page, safe, tmp_path):
+    empty = safe.model_copy(update={"tensors": [], "findings": [], "rewrites": [], "runs": [], "fixed": None})
+    (tmp_path / "report.html").write_text(render_html(empty), encoding="utf-8")
+    page.goto((tmp_path / "report.html").as_uri())
+    expect(page.get_by_text("no float tensors to plot")).to_be_visible()
+
+
+def test_saving_a_report_needs_no_server_library(repaired):
+    program = (
+        "import sys; from halfcheck.service.audit import Report;"
+        "from halfcheck.service.dashboard import render_html;"
+        "render_html(Report.model_validate_json(sys.stdin.buffer.read()));"
+        "print({'fastapi', 'starlette', 'sqlalchemy', 'dbos', 'onnxruntime', 'plotly'} & set(sys.modules))"
+    )
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", program], input=repaired.model_dump_json().encode()
+    )
+    assert loaded.strip() == b"set()"
