@@ -75,16 +75,14 @@ class _Session:
         self._server = f"{http.base_url.scheme}://{http.base_url.netloc.decode()}"
 
     def submit(self, model: Path, options: AuditOptions) -> Audit:
-        # Imported late: they load onnx.
-        from halfcheck.service.audit.loading import external_files
-        from halfcheck.service.audit.loading.locate import model_file
+        from halfcheck.service.audit.loading import model_files  # Imported late: it loads onnx.
 
+        graph, data = model_files(model)
         samples = list(_sample_files(options.inputs))
-        with model_file(model) as graph:
-            model_files = {graph.name: graph, **external_files(graph)}
-            model_uploads = [self._upload(name, path) for name, path in model_files.items()]
+        # A model may spell one location in several ways.
+        files = {graph.name: graph} | {safe_name(location): path for location, path in data.items()}
         form = {
-            "model_upload": model_uploads,
+            "model_upload": [self._upload(name, path) for name, path in files.items()],
             "inputs_upload": [self._upload(name, path) for name, path in samples],
             "dim": [f"{name}={size}" for name, size in options.dims.items()],
             "device": options.devices or ["none"],

@@ -82,7 +82,7 @@ class Guard:
             limit = _LARGEST_ANONYMOUS_BODY
             if "transfer-encoding" in request.headers:
                 return problem("bad_request", "A request without a token must state its length.")
-        # FastAPI's own limit, which also covers a body of unstated length, answers this in plain text.
+        # Starlette's limit, which covers a body of unstated length, would answer this in plain text.
         return refusal(too_large(limit)) if int(request.headers.get("content-length", 0)) > limit else None
 
     def _answers_to(self, host: str) -> bool:

@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 from fastapi import APIRouter, Depends, FastAPI
 from fastapi.security import HTTPBearer
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from halfcheck.service.api.access import Guard
 from halfcheck.service.api.metrics import add_metrics
@@ -21,7 +22,6 @@ def create_app(backend: Backend) -> FastAPI:
         # Both pages would load their scripts from a CDN.
         docs_url=None,
         redoc_url=None,
-        max_body_size=backend.settings.max_upload_size,
         responses=declared("forbidden"),
         generate_unique_id_function=lambda route: route.name,
     )
@@ -38,6 +38,8 @@ def create_app(backend: Backend) -> FastAPI:
     app.include_router(health.router)
     dashboard.mount(app)
     handle_errors(app)
+    # The last one added sees a request first.
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=backend.settings.max_upload_size)
     app.add_middleware(Guard, settings=backend.settings)
     add_metrics(app, backend)
     return app

@@ -23,8 +23,10 @@ from halfcheck.service.storage.errors import TooLargeError
 
 Form = TypeVar("Form", bound="_Form")
 
-MAX_FILES = 1000
-MAX_FIELDS = 20_000
+# Each file holds a descriptor, and each text field memory, until the request ends.
+_MAX_FILES = 500
+_MAX_FIELDS = 10_000
+_LARGEST_FIELD = 16 * 1024
 _LARGEST_POLICY = 10**6
 _LARGEST_BASELINE = 200 * 10**6
 
@@ -135,7 +137,9 @@ async def read_form(request: Request, kind: type[Form]) -> AsyncIterator[Form]:
     """The form, whose files are on disk until the block ends."""
     if "json" in request.headers.get("content-type", "").partition(";")[0]:
         raise UnusableInputError("Send a multipart form, as curl -F does, not JSON.")
-    async with request.form(max_files=MAX_FILES, max_fields=MAX_FIELDS) as data:
+    async with request.form(
+        max_files=_MAX_FILES, max_fields=_MAX_FIELDS, max_part_size=_LARGEST_FIELD
+    ) as data:
         fields = {
             name: _field(kind, name, values) for name in data if (values := _filled(data.getlist(name)))
         }

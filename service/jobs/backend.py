@@ -1,5 +1,7 @@
 """The stores and the queue, opened once per process."""
 
+from sqlalchemy.exc import DatabaseError
+
 from halfcheck.service.audit.errors import CannotRunError
 from halfcheck.service.jobs.queue import JobQueue
 from halfcheck.service.settings import Settings
@@ -25,7 +27,7 @@ class Backend:
             what = "the file store"
             self.blobs = Blobs(settings)
             self.blobs.check()
-        except OUTAGES as error:
+        except (*OUTAGES, DatabaseError) as error:
             raise CannotRunError(f"Cannot open {what}: {first_line(error)}") from error
         self.workers = WorkerStore(self.engine)
         self.uploads = UploadStore(self.engine, self.blobs)

@@ -5,12 +5,14 @@ It takes one JSON request on stdin, and answers with lines of JSON on stdout: an
 """
 
 import ctypes
+import errno
 import json
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +46,8 @@ def _yield_to_worker() -> None:
     """Die with the worker, and leave it the processor and the memory to stay responsive."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        Path("/proc/self/oom_score_adj").write_text("1000")
+        with suppress(OSError):  # Some containers forbid it.
+            Path("/proc/self/oom_score_adj").write_text("1000")
         os.nice(5)
 
 
@@ -62,7 +65,10 @@ def main() -> None:
     try:
         send("result", task(request, send))
     except HalfcheckError as error:
-        send("failure", [str(error), error.exit_status])
+        if getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            send("outage", str(error.__cause__))  # The worker's trouble, not the model's.
+        else:
+            send("failure", [str(error), error.exit_status])
     except MemoryError:
         send("failure", ["The audit asked for more memory than the worker has.", 3])
     except OSError as error:

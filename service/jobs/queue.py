@@ -64,7 +64,7 @@ class Job:
 class JobQueue:
     def __init__(self, engine: sa.Engine, settings: Settings) -> None:
         self._engine = engine
-        self._settings = settings
+        self.settings = settings
         self.database_url = engine.url.render_as_string(hide_password=False)
         DBOS.migrate(self.database_url)
         self._dbos = DBOSClient(
@@ -77,7 +77,7 @@ class JobQueue:
     def check_room(self) -> None:
         with self._engine.connect() as connection:
             queued = connection.scalar(sa.select(sa.func.count()).where(audits.c.status == "queued")) or 0
-        if queued >= self._settings.max_queue_length:
+        if queued >= self.settings.max_queue_length:
             raise QueueFullError(f"The queue is at its limit of {queued} waiting audits; try again later.")
 
     def add(self, job: Job, queue: str) -> str:
@@ -169,7 +169,7 @@ class JobQueue:
             earlier = connection.scalar(sa.select(audits.c.interruptions).where(attempt.is_current))
         if earlier is None:
             return
-        if earlier + 1 < self._settings.max_attempts:
+        if earlier + 1 < self.settings.max_attempts:
             self.requeue(attempt, delay=delay, interruptions=earlier + 1)
         else:
             tries = f"The audit was given up after attempt {earlier + 1}"

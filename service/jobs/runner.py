@@ -47,10 +47,14 @@ class Runner:
         # A worker that stops during an outage can record nothing; housekeeping then finds the attempt.
         with suppress(_Stopping):
             if job := self._persist(lambda: self._backend.queue.claim(self._attempt)):
-                log.info("Audit %s: attempt %d started", self._attempt.audit_id, self._attempt.number)
+                log.info("Audit %s: started", self._attempt.audit_id)
                 if not self._run_and_record(job):
                     with suppress(*OUTAGES):
                         self._backend.blobs.delete_folder(self._results)
+
+    def hand_back(self) -> None:
+        with suppress(_Stopping):
+            self._persist(lambda: self._backend.queue.requeue(self._attempt))
 
     def _run_and_record(self, job: Job) -> bool:
         """Whether this attempt's results became the audit's."""
@@ -61,7 +65,7 @@ class Runner:
             log.info("Audit %s: no longer wanted", attempt.audit_id)
         except _Stopping:
             log.info("Audit %s: handed back", attempt.audit_id)
-            self._persist(lambda: queue.requeue(attempt))
+            self.hand_back()
         except HalfcheckError as error:
             failure = type(error)(self._without_paths(str(error)))
             log.info("Audit %s: failed: %r", attempt.audit_id, str(failure))

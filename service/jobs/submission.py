@@ -74,7 +74,7 @@ def submit_example(backend: Backend) -> Audit:
 
     with tempfile.TemporaryDirectory(dir=backend.scratch.path) as folder:
         model, inputs = write_example(Path(folder))
-        return submit(backend, [Part.of(model)], [Part.of(inputs)])
+        return submit(backend, [Part("example.onnx", model)], [Part.of(inputs)])
 
 
 def _check_rules(settings: AuditSettings) -> None:

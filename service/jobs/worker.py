@@ -32,9 +32,20 @@ def working(backend: Backend) -> Iterator[WorkerRow]:
     # DBOS limits a worker per queue, and a worker with a GPU serves several.
     turn = threading.Lock()
 
+    @DBOS.step(name="attempt")
+    def run_attempt(audit_id: str, number: int) -> None:
+        runner = Runner(backend, Attempt(audit_id, number), stopping)
+        if not turn.acquire(timeout=backend.settings.heartbeat):
+            runner.hand_back()  # Another worker may be idle.
+            return
+        try:
+            runner.run()
+        finally:
+            turn.release()
+
+    @DBOS.workflow(name=WORKFLOW)
     def audit(audit_id: str, number: int) -> None:
-        with turn:
-            Runner(backend, Attempt(audit_id, number), stopping).run()
+        run_attempt(audit_id, number)
 
     DBOS(
         config={
@@ -45,11 +56,10 @@ def working(backend: Backend) -> Iterator[WorkerRow]:
             "sys_db_pool_size": 5,
             "serializer": DBOSPortableJSONSerializer(),
             "run_migrations": False,
-            "log_level": "WARNING",
+            # Its warnings repeat ours about a database outage, with a traceback each second.
+            "log_level": "ERROR",
         }
     )
-    # An attempt has no steps to checkpoint: all that it writes goes through `JobQueue`.
-    DBOS.workflow(name=WORKFLOW)(audit)
     DBOS.listen_queues(worker.queues)
     backend.workers.beat(worker)
     try:

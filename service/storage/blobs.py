@@ -50,10 +50,13 @@ class Blobs:
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError):
             self._store.delete(key)
+        if isinstance(self._store, LocalStore):
+            for partial in self._folder.glob(f"{key}#*"):  # What obstore leaves when it is killed.
+                partial.unlink(missing_ok=True)
 
     def delete_folder(self, prefix: str) -> None:
         if isinstance(self._store, LocalStore):
-            # obstore would leave the empty folders, and the partial files of a writer that was killed.
+            # obstore would leave the empty folders behind.
             with suppress(FileNotFoundError):
                 shutil.rmtree(self._folder / prefix)
             return

@@ -1,12 +1,13 @@
 """Opens SQLite or PostgreSQL and brings its schema up to date."""
 
 from pathlib import Path
-from sqlite3 import Connection as SqliteConnection
 
 import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
+from filelock import FileLock
+from sqlalchemy.engine.interfaces import DBAPIConnection
 
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
 from halfcheck.service.settings import Settings
@@ -18,21 +19,30 @@ def open_database(settings: Settings) -> sa.Engine:
     if settings.database_url is None:
         path = settings.data_dir.absolute() / "halfcheck.sqlite"
         engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)), connect_args={"timeout": 30})
-        sa.event.listen(engine, "connect", _configure_sqlite)
+        sa.event.listen(engine, "connect", _enforce_foreign_keys)
+        # With a write-ahead log, a status call never waits for a writer. SQLite fails, and does not
+        # wait, when two processes switch it on at once.
+        with FileLock(path.with_suffix(".lock")), engine.connect() as connection:
+            connection.exec_driver_sql("PRAGMA journal_mode=WAL")
         return engine
     if not settings.database_url.startswith(("postgresql://", "postgres://", "postgresql+psycopg://")):
         raise UnusableInputError("The database URL must start with postgresql://. Leave it out for SQLite.")
     url = sa.make_url(settings.database_url).set(drivername="postgresql+psycopg")
     # The two timeouts turn a database that stops answering into an error instead of a hang.
-    return sa.create_engine(
-        url, pool_pre_ping=True, connect_args={"connect_timeout": 10, "tcp_user_timeout": 30_000}
-    )
+    timeouts = {"connect_timeout": 10, "tcp_user_timeout": 30_000}
+    engine = sa.create_engine(url, pool_pre_ping=True, connect_args=timeouts)
+    sa.event.listen(engine, "connect", _limit_idle_transactions)
+    return engine
 
 
-def _configure_sqlite(connection: SqliteConnection, _record: object) -> None:
-    # With a write-ahead log, a status call never waits for a writer.
-    connection.execute("PRAGMA journal_mode=WAL")
-    connection.execute("PRAGMA foreign_keys=ON")
+def _limit_idle_transactions(connection: DBAPIConnection, _record: object) -> None:
+    """A worker that freezes within a transaction must not keep its audit's row locked."""
+    connection.cursor().execute("SET idle_in_transaction_session_timeout = '30s'")
+    connection.commit()
+
+
+def _enforce_foreign_keys(connection: DBAPIConnection, _record: object) -> None:
+    connection.cursor().execute("PRAGMA foreign_keys=ON")
 
 
 def migrate(engine: sa.Engine) -> None:

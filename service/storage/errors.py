@@ -1,14 +1,15 @@
 """Why the service refuses a request. The API gives each kind its HTTP status."""
 
 import errno
+import os
 
 from obstore.exceptions import BaseError as BlobError
-from sqlalchemy.exc import OperationalError, TimeoutError
+from sqlalchemy.exc import InterfaceError, InternalError, OperationalError, TimeoutError
 
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
 from halfcheck.service.settings import format_size
 
-OUTAGES = (OperationalError, TimeoutError, BlobError, OSError)
+OUTAGES = (OperationalError, InterfaceError, InternalError, TimeoutError, BlobError, OSError)
 """The database, the file store or a disk failed. The same call may work later."""
 
 
@@ -37,11 +38,9 @@ def too_large(limit: int) -> TooLargeError:
 
 
 def is_disk_full(error: BaseException) -> bool:
-    # obstore and the database drivers pass the cause on as text only.
-    phrases = ("No space left on device", "disk is full")
-    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(
-        phrase in str(error) for phrase in phrases
-    )
+    # obstore and the database drivers pass the cause on as text only. The last phrase is SQLite's.
+    phrases = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "disk is full")
+    return any(phrase in str(error) for phrase in phrases)
 
 
 def first_line(error: BaseException) -> str:

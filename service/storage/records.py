@@ -3,6 +3,8 @@
 from datetime import datetime
 from typing import Literal
 
+from pydantic import ConfigDict
+
 from halfcheck.service.audit.options import AuditSettings
 from halfcheck.service.audit.report import Verdict
 from halfcheck.service.audit.report.base import Record
@@ -22,11 +24,18 @@ class ResultFile(Record):
     size: int
 
 
+class AuditedSettings(AuditSettings):
+    """What an audit ran with."""
+
+    # A later release may add settings, and this release's client must still read its answers.
+    model_config = ConfigDict(extra="ignore")
+
+
 class Audit(Record):
     id: str
     status: Status
     model_name: str
-    settings: AuditSettings
+    settings: AuditedSettings
     stage: str | None
     """What a running audit is doing."""
     progress: float

@@ -11,13 +11,17 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
 from halfcheck.service.jobs.queue import Attempt
 from halfcheck.service.jobs.submission import Part, submit
 from halfcheck.service.storage.audits import REPORT_FILE, results_prefix
+from halfcheck.service.storage.workers import CPU_QUEUE, GPU_DEVICES, WorkerRow, gpu_queues
 
 PATIENCE = 240
 HALFCHECK = [sys.executable, "-m", "halfcheck.service.cli"]
+
+on_both_stores = pytest.mark.parametrize("settings", ["local", "shared"], indirect=True)
 
 
 def wait_for(condition, what, patience=PATIENCE):
@@ -39,11 +43,11 @@ def clean_environment():
 class Process:
     """A `halfcheck` command that keeps running, with its output in `log_path`."""
 
-    def __init__(self, log_path, *arguments, env=None):
+    def __init__(self, log_path, *arguments, env=None, wrapper=()):
         self.log_path = Path(log_path)
         with self.log_path.open("wb") as log:
             self.popen = subprocess.Popen(
-                [*HALFCHECK, *map(str, arguments)],
+                [*wrapper, *HALFCHECK, *map(str, arguments)],
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 env=clean_environment() | (env or {}),
@@ -82,8 +86,8 @@ class Process:
 class Server(Process):
     """`halfcheck serve` on a free port. `http` is a client for it."""
 
-    def __init__(self, log_path, *arguments, env=None):
-        super().__init__(log_path, "serve", "--port", 0, *arguments, env=env)
+    def __init__(self, log_path, *arguments, **details):
+        super().__init__(log_path, "serve", "--port", 0, *arguments, **details)
         try:
             self.url = self.wait_for_log(r"serving at (\S+)\n")[1]
         except BaseException:
@@ -146,3 +150,46 @@ def store_done(backend, report, files=None, **options):
     }
     backend.queue.finish(attempt, results)
     return attempt.audit_id
+
+
+def freeze_audit(server, audit_id, *workers):
+    """Stop the audit's process while it runs, and return the worker that holds it and that process."""
+    server.wait_until(audit_id, "running")
+    worker, child = wait_for(
+        lambda: next(
+            ((each, child) for each in workers or [server] if (child := each.audit_process())), None
+        ),
+        "the audit's process",
+    )
+    # It sets this just after it has tied its life to the worker's.
+    wait_for(lambda: Path(f"/proc/{child.pid}/oom_score_adj").read_text() == "1000\n", "the process's start")
+    child.suspend()
+    return worker, child
+
+
+def wait_until_gone(process):
+    def gone():
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_for(gone, f"process {process.pid} to end")
+
+
+def add_worker(backend, *usable, hardware=True, id="w1"):
+    """Register a worker that has these devices, and never takes an audit."""
+    devices = [
+        {
+            "name": name,
+            "usable": name in usable,
+            "adapter": "Test adapter" if name in usable else None,
+            "hardware": hardware if name in usable else None,
+            "versions": {},
+            "reason": None if name in usable else "it is not installed.",
+        }
+        for name in GPU_DEVICES
+    ]
+    worker = WorkerRow(id=id, host="box", queues=[CPU_QUEUE, *gpu_queues(devices)], devices=devices)
+    backend.workers.beat(worker)
+    return worker
