@@ -28,7 +28,7 @@ def node_flops(node: ir.Node, input_shapes: Shapes, output_shapes: Shapes) -> in
         return 2 * written * prod(right[1:])
     if node.op_type == "Einsum":
         return 2 * written * _summed_size(node.attributes.get_string("equation") or "", shapes)
-    transposed = len(left) > 1 and node.attributes.get_int("transA", 0)
+    transposed = len(left) > 1 and bool(node.attributes.get_int("transA"))
     return 2 * written * left[-2 if transposed else -1]
 
 

@@ -86,7 +86,7 @@ def carried(value: Any) -> Any:
     if array.dtype == np.float16 and array.size >= _VECTOR_CAST_FROM:
         return _cast(array, (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT))
     if array.dtype.kind == "S":
-        return np.char.decode(array).astype(object)
+        return np.char.decode(array.astype(np.bytes_)).astype(object)
     return array.astype(np.float32) if array.dtype in _CARRIED_DTYPES else array
 
 

@@ -86,10 +86,10 @@ class Kernel:
             dtype: int = helper.np_dtype_to_tensor_dtype(given.dtype)
             if self.node.op_type not in _RANKED_OPS:
                 return dtype
-            return helper.make_tensor_type_proto(dtype, [None] * given.ndim).SerializeToString()
+            return bytes(helper.make_tensor_type_proto(dtype, [None] * given.ndim).SerializeToString())
         proto = onnx.TypeProto()
         ir.serde.serialize_type_into(proto, _widened(value.type))
-        return proto.SerializeToString()
+        return bytes(proto.SerializeToString())
 
     def _signature(self) -> "_Signature":
         node = self.node

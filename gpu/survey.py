@@ -29,7 +29,7 @@ def size_of(values: Array) -> Size:
 
 
 class Survey:
-    """An observer for `Simulator.reference`. Values go by name, so it also answers for copies of the graph."""
+    """An observer for `Simulator.reference`. Values go by name, so it answers for copies of the graph."""
 
     def __init__(self) -> None:
         self._sizes: dict[str | None, Size] = {}
@@ -37,7 +37,7 @@ class Survey:
     def __call__(self, node: ir.Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         seen = list(zip(node.outputs, outputs, strict=True))
         for value, array in zip(node.inputs, inputs, strict=True):
-            # Inputs of the graph or of a loop body, and results of control flow, have no kernel to report them.
+            # Inputs of a graph or a loop body, and results of control flow, have no kernel to report them.
             if value is not None and value.const_value is None and not _has_kernel(value.producer()):
                 seen.append((value, array))
         for value, array in seen:

@@ -64,7 +64,7 @@ def _scaled_weight(weight: ir.Value, exponent: int, names: Names) -> ir.Value:
     scaled.const_value = ir.LazyTensor(
         lambda: ir.Tensor(np.asarray(tensor.numpy() * np.float32(2.0**exponent))),
         tensor.dtype,
-        ir.Shape(tensor.shape.dims),
+        ir.Shape(tensor.shape.numpy()),
     )
     weight.graph.initializers.add(scaled)
     return scaled

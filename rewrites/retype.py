@@ -22,7 +22,7 @@ def retyped(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
         with np.errstate(over="ignore"):
             return ir.Tensor(source.numpy().astype(dtype.numpy()))
 
-    converted = ir.LazyTensor(convert, dtype, ir.Shape(source.shape.dims), name=tensor.name)
+    converted = ir.LazyTensor(convert, dtype, ir.Shape(source.shape.numpy()), name=tensor.name)
     converted.meta[_EXACT_KEY] = source
     return converted
 

@@ -1,4 +1,4 @@
-"""Small graphs with a known fault in fp16, or a known lack of one. One for each kind that Halfcheck handles."""
+"""Small graphs with a known fault in fp16, or a known lack of one: one for each kind."""
 
 from dataclasses import dataclass, field
 

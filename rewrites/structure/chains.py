@@ -1,4 +1,4 @@
-"""Float arithmetic whose end magnifies a small error: an index, a length, an angle, or a sum of exponentials."""
+"""Float arithmetic whose end magnifies a small error: an index, a length, an angle or an exponential."""
 
 from collections.abc import Callable
 
@@ -85,7 +85,10 @@ def index_chains(model: ir.Model) -> list[ir.Node]:
     counted = _counted_nodes(model)
     ends = []
     for node in model.graph.all_nodes():
-        if makes_whole_numbers(node) or (node.op_type in _COMPARISONS and feeders(node) and counted.issuperset(feeders(node))):
+        compares_positions = (
+            node.op_type in _COMPARISONS and feeders(node) and counted.issuperset(feeders(node))
+        )
+        if makes_whole_numbers(node) or compares_positions:
             ends.append(node)
         for position in _SIZE_INPUTS.get(node.op_type, ()):
             size = node.inputs[position] if position < len(node.inputs) else None
@@ -104,15 +107,20 @@ def angle_chains(model: ir.Model, peak: Peak) -> list[ir.Node]:
 
 
 def _counted_nodes(model: ir.Model) -> set[ir.Node]:
-    """Float nodes computed only from integers, shapes and constants. Embedding lookups are not among them."""
+    """Float nodes computed only from integers, shapes and constants, with no learned weights."""
     counted: set[ir.Node] = set()
     for node in model.graph.all_nodes():
         sources = float_inputs(node)
-        if node.op_type == "Gather" and sources and sources[0].const_value is not None:
-            continue
-        if (node.op_type in {"Cast", "Range"} and not sources) or (sources and all(v.const_value is not None or v.producer() in counted for v in sources)):
+        inherits = all(value.const_value is not None or value.producer() in counted for value in sources)
+        if inherits and (sources or node.op_type in {"Cast", "Range"}) and not _applies_weights(node):
             counted.add(node)
     return counted
+
+
+def _applies_weights(node: ir.Node) -> bool:
+    shapes = (v.const_value.shape.numpy() for v in float_inputs(node) if v.const_value is not None)
+    matrix = any(sum(size > 1 for size in shape) > 1 for shape in shapes)
+    return matrix and (node.op_type == "Gather" or node.op_type in HEAVY_OPS)
 
 
 def exponential_chains(model: ir.Model, peak: Peak) -> list[list[ir.Node]]:

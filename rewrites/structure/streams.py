@@ -63,8 +63,8 @@ def _path_back(value: ir.Value) -> list[ir.Node]:
 def _stream(sums: list[ir.Node]) -> Stream:
     nodes, writers = list(sums), []
     for value in (value for member in sums for value in activations(member)):
-        *between, source = _path_back(value) or [None]
-        if source is not None and (source.op_type in BILINEAR_OPS or _is_sum(source)):
-            nodes += [node for node in between if node is not None]
-            writers += [] if _is_sum(source) else [source]
+        path = _path_back(value)
+        if path and (path[-1].op_type in BILINEAR_OPS or _is_sum(path[-1])):
+            nodes += path[:-1]
+            writers += [] if _is_sum(path[-1]) else path[-1:]
     return Stream(list(dict.fromkeys(nodes)), list(dict.fromkeys(writers)))

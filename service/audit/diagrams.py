@@ -10,7 +10,7 @@ from halfcheck.service.audit.report.findings import DiagramNode, Finding
 from halfcheck.service.audit.subject import Subject
 from halfcheck.service.audit.tensors import dtype_name
 
-_UPSTREAM, _DOWNSTREAM = 2, 4
+_UPSTREAM, _DOWNSTREAM = 1, 3
 _MOST_AFTER = 16
 
 

@@ -109,7 +109,7 @@ class _Audit:
 
         self._stage("Writing the report")
         fixed_graph = fix.candidate.half if fix else None
-        stress = list(runs.stress_results(study, fixed_graph))
+        stress = list(runs.stress_results(study, fix.candidate if fix else None))
         if holds:
             # These were found in a candidate; the original is not at fault.
             fixer.device_findings.clear()
@@ -122,14 +122,15 @@ class _Audit:
         table = list(tensors.tensor_table("original", subject.plain, study.measurement, subject))
         if fix:
             table += tensors.tensor_table("rewritten", fix.candidate.half, fix.measurement, subject)
-        outcome: Verdict = "safe" if holds else "repaired" if fix and fix.summary.verified else "unsafe"
+        fixed = fix.summary if fix else None
+        outcome: Verdict = "safe" if holds else "repaired" if fixed and fixed.verified else "unsafe"
         sample_infos = [_sample_info(o.sample, held_out=o.held_out) for o in study.observations]
         return Report(
             halfcheck_version=version("halfcheck"),
             created_at=datetime.now(UTC),
             duration_s=time.monotonic() - self._started,
             verdict=outcome,
-            summary=verdict.summarise(outcome, deciding, found, fix and fix.summary),
+            summary=verdict.summarise(outcome, deciding, found, fixed),
             basis=verdict.basis(sample_infos, deciding, stress),
             precision=options.precision,
             tolerance=options.tolerance,
@@ -141,7 +142,7 @@ class _Audit:
             rewrites=tensors.with_effects(fix.candidate.changes.records(), table, subject) if fix else [],
             runs=all_runs,
             stress=stress,
-            fixed=fix and fix.summary,
+            fixed=fixed,
             tensors=table,
             notes=loaded.notes + sample_notes + fixer.notes,
         )
@@ -175,7 +176,7 @@ class _Audit:
         ]
 
     def _deciding(self, original_runs: list[Run], subject: Subject) -> list[Run]:
-        """A device that did not run the original speaks against it, unless fp32 could not run there either."""
+        """A device that did not run the original speaks against it, unless fp32 cannot run either."""
         refused = bool(subject.simulator.refused_nodes())
         return [run for run in original_runs if runs.decides(run) and not (refused and run.passed is None)]
 

@@ -19,19 +19,23 @@ def simulated_findings(study: Study) -> tuple[list[Finding], list[tuple[Finding,
     subject = study.subject
     described = [(f, fault.sample) for fault in study.investigation.faults if (f := describe(fault, subject))]
     errors = [(finding, sample) for finding, sample in described if finding.severity == "error"]
-    stressed = list(_stress_findings(study))
+    reported = {node for finding, _ in described if finding.severity != "info" for node in finding.nodes}
+    risks = find_risks(subject, Evidence(subject.simulator, study.measurement), reported)
+    # One finding for a node is enough: low headroom explains a failed variant, which in turn says
+    # more than "harmless on these samples".
+    warned = {node for risk in risks if risk.severity == "warning" for node in risk.nodes}
+    stressed = [finding for finding in _stress_findings(study) if not warned.issuperset(finding.nodes)]
     at_risk = {node for finding in stressed for node in finding.nodes}
-    findings = stressed + [finding for finding, _ in described if not at_risk.issuperset(finding.nodes)]
-    reported = {node for finding in findings if finding.severity != "info" for node in finding.nodes}
-    findings += find_risks(subject, Evidence(subject.simulator, study.measurement), reported)
-    return findings + list(_unsupported(study)), errors
+    others = [finding for finding, _ in described if not at_risk.issuperset(finding.nodes)]
+    return [*others, *stressed, *risks, *_unsupported(study)], errors
 
 
 def _stress_findings(study: Study) -> Iterator[Finding]:
     descriptions = {variant.sample.name: variant.description for variant, _ in study.variants}
     for fault in study.stress_investigation.faults:
         if fault.guilty and (finding := describe(fault, study.subject)):
-            message = f"The samples hold, but a variant does not ({descriptions[fault.sample.name]}). {finding.message}"
+            variant = descriptions[fault.sample.name]
+            message = f"The samples hold, but a variant does not ({variant}). {finding.message}"
             yield finding.model_copy(update={"severity": "warning", "message": message})
 
 
@@ -46,8 +50,8 @@ def _unsupported(study: Study) -> Iterator[Finding]:
             op_type=op_type,
             nodes=nodes,
             evidence="measured",
-            message="ONNX Runtime's CPU provider cannot run it, so it was computed from the op's specification.",
-            remedy="Lower it to other ops, as the fixed model does where a rule exists, or use another provider.",
+            message="ONNX Runtime's CPU provider cannot run it, so it was computed from its definition.",
+            remedy="Lower it to other ops, as the fixed model does where it can, or use another provider.",
         )
 
 

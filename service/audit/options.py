@@ -19,23 +19,39 @@ class AuditSettings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    dims: dict[str, PositiveInt] = Field({}, description="Sizes of dynamic dimensions in generated inputs.")
-    devices: list[DeviceName] = Field(["auto"], description="GPU providers to run on. A named one must run.")
+    dims: dict[str, PositiveInt] = Field(
+        default={}, description="Sizes of dynamic dimensions in generated inputs."
+    )
+    devices: list[DeviceName] = Field(
+        default=["auto"], description="GPU providers to run on. A named one must run."
+    )
     predict: list[PredictedDevice] = Field(
-        [], description="Devices to target without running them: numbers simulated, placement predicted."
+        default=[],
+        description="Devices to target without running them: numbers simulated, placement predicted.",
     )
     rewrites: Literal["auto", "none"] | list[str] = Field(
-        "auto", description="`auto` plans a repair. A list applies exactly those rules and nothing else."
+        default="auto",
+        description="`auto` plans a repair. A list applies exactly those rules and nothing else.",
     )
-    tolerance: Tolerance = Field(0.01, description="Largest relative L2 error that an output may have.")
-    output_tolerances: dict[str, Tolerance] = Field({}, description="Tolerances of single outputs, by name.")
-    precision: Literal["fp16", "bf16"] = Field("fp16", description="bf16 is simulated and not repaired.")
-    seed: NonNegativeInt = Field(0, description="Seeds generated inputs and the model's random ops.")
+    tolerance: Tolerance = Field(
+        default=0.01, description="Largest relative L2 error that an output may have."
+    )
+    output_tolerances: dict[str, Tolerance] = Field(
+        default={}, description="Tolerances of single outputs, by name."
+    )
+    precision: Literal["fp16", "bf16"] = Field(
+        default="fp16", description="bf16 is simulated and not repaired."
+    )
+    seed: NonNegativeInt = Field(default=0, description="Seeds generated inputs and the model's random ops.")
 
 
 class AuditOptions(AuditSettings):
     """Settings, and the files that an audit reads and writes."""
 
-    inputs: list[Path] = Field([], description="Sample files or folders. Without any, inputs are generated.")
-    fixed: Path | None = Field(None, description="Where to write the fixed model.")
-    reproducers: Path | None = Field(None, description="A folder that gets one subfolder per error finding.")
+    inputs: list[Path] = Field(
+        default=[], description="Sample files or folders. Without any, inputs are generated."
+    )
+    fixed: Path | None = Field(default=None, description="Where to write the fixed model.")
+    reproducers: Path | None = Field(
+        default=None, description="A folder that gets one subfolder per error finding."
+    )

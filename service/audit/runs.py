@@ -1,6 +1,7 @@
 """The report's records of the runs on the CPU reference and the simulated device."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import onnx_ir as ir
 
@@ -8,6 +9,7 @@ from halfcheck.gpu.runtime import CPU_PROVIDER, RunError
 from halfcheck.rewrites.provenance import origin
 from halfcheck.service.audit import metrics
 from halfcheck.service.audit.diagnosis.wording import describe_outputs
+from halfcheck.service.audit.repair.planner import Candidate
 from halfcheck.service.audit.report.base import GraphName
 from halfcheck.service.audit.report.placement import NodePlacement
 from halfcheck.service.audit.report.runs import OutputMetrics, Run, StressResult
@@ -49,28 +51,28 @@ def simulated_run(graph: GraphName, subject: Subject, outputs: list[OutputMetric
 
 
 def decides(run: Run) -> bool:
-    """Whether the verdict rests on a run. A placement that was only predicted, with no numbers, is an outlook."""
+    """Whether the verdict rests on a run. A predicted placement with no numbers is only an outlook."""
     return run.precision in {"fp16", "bf16"} and not (run.evidence == "predicted" and run.passed is None)
 
 
-def stress_results(study: Study, fixed: ir.Model | None) -> Iterator[StressResult]:
+def stress_results(study: Study, fixed: Candidate | None) -> Iterator[StressResult]:
     subject = study.subject
-    simulator = subject.simulator_of(fixed) if fixed is not None else None
+    simulator = fixed and subject.simulator_of(fixed.half)
     for variant, observation in study.variants:
-        labels = {"variant": variant.kind, "description": variant.description}
+        result = partial(StressResult, variant=variant.kind, description=variant.description)
         if isinstance(observation, RunError):
             note = f"The model does not take this variant in fp32 either. {observation}"
-            yield StressResult(**labels, graph="original", evidence="not_run", note=note)
+            yield result(graph="original", evidence="not_run", note=note)
             continue
         results: dict[GraphName, list[OutputMetrics]] = {"original": observation.outputs}
-        if simulator:
-            outputs = simulator.attempt(variant.sample.feeds)
-            results["rewritten"] = subject.standard.compare(observation.reference, outputs)
+        if fixed and simulator:
+            results["rewritten"] = fixed.results.get(observation) or subject.standard.compare(
+                observation.reference, simulator.attempt(variant.sample.feeds)
+            )
         for graph, figures in results.items():
             passed = metrics.passed(figures)
             clause = describe_outputs(figures)
-            yield StressResult(
-                **labels,
+            yield result(
                 graph=graph,
                 evidence="simulated",
                 passed=passed,

@@ -19,7 +19,7 @@ from halfcheck.service.audit.subject import Subject
 from halfcheck.service.audit.variants import Variant, variants_of
 
 
-@dataclass
+@dataclass(eq=False)
 class Observation:
     """The original on one sample."""
 

@@ -43,7 +43,7 @@ def tensor_table(
                 headroom=stored_as.largest / bounds.peak if stored_as and bounds.peak else None,
                 overflowed=sizes.overflowed if stored_as else 0,
                 flushed=sizes.flushed if stored_as else 0,
-                own_error=measure.own and measure.own.total,
+                own_error=measure.own.total if measure.own else None,
                 error=measure.error,
                 histogram={LOWEST_BIN + i: n for i, n in enumerate(sizes.histogram.tolist()) if n},
             )

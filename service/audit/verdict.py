@@ -19,7 +19,7 @@ def summarise(
     if verdict == "safe":
         warnings = sum(finding.severity == "warning" for finding in findings)
         caveat = f", with {count(warnings, 'warning')} about other inputs or devices" if warnings else ""
-        return f"The model holds in {precision}, at an error of {error(worst)}{caveat}."
+        return f"The model holds in {precision} (error {error(worst)}){caveat}."
     failing = [run for run in deciding if not run.passed]
     where = "" if failing[0].device == "simulated" else f" on {failing[0].device}"
     causes = sum(finding.severity == "error" for finding in findings)
@@ -30,12 +30,10 @@ def summarise(
     if fixed is None:
         return f"{broken}."
     if verdict == "repaired":
-        return f"{broken}; the fixed model holds, at an error of {error(fixed.error)}."
+        return f"{broken}; the fixed model holds (error {error(fixed.error)})."
     failed = next(check for check in fixed.checks if not check.passed)
     if failed.name in {"simulation", "held_out_samples", "onnxruntime"} and math.isfinite(fixed.error):
-        return (
-            f"{broken}, and the rewritten model fails verification too, at an error of {error(fixed.error)}."
-        )
+        return f"{broken}, and the rewritten model fails verification too (error {error(fixed.error)})."
     return f"{broken}, and the rewritten model fails verification too."
 
 

@@ -49,7 +49,7 @@ def find_risks(subject: Subject, evidence: Evidence, reported: set[str]) -> list
     for group in _grouped(nodes, lambda node: loses_epsilon(node, evidence)):
         message = (
             f"Its epsilon of {number(group[0].attributes.get_float('epsilon', 0.0))} is 0 in {half.name}. "
-            f"A kernel that computes in {half.name}, as WebGPU's does, gives NaN for a channel with no variance."
+            f"A kernel that computes in {half.name}, as WebGPU's does, gives NaN for a constant channel."
         )
         findings.append(finding("constant_underflow", "warning", group, message, "Keep this node in fp32."))
     for node in learned_lengths(subject.plain):
@@ -64,7 +64,7 @@ def find_risks(subject: Subject, evidence: Evidence, reported: set[str]) -> list
         )
     for group in _grouped(nodes, lambda node: _starts_infinity(node, evidence)):
         message = "Its result holds infinities or NaN in fp32 too, so half precision is not the cause."
-        findings.append(finding("infinity", "info", group, message, None))
+        findings.append(finding("harmless_infinity", "info", group, message, None))
     return findings
 
 

@@ -38,6 +38,7 @@ _SUBTRACTING_OPS = (
 # Inputs at which one tiny value matters, however large its neighbours are.
 _SENSITIVE_INPUTS = {("Log", 0), ("Div", 1), ("Reciprocal", 0), ("Sqrt", 0), ("Pow", 0)}
 _SUSPECT_FROM_ROUNDOFFS = 5
+_COARSE_SUBNORMAL = 16
 # Past this, a tensor is already ruined, and what follows from it is no new fault.
 _SOUND_ERROR = 0.05
 
@@ -104,7 +105,7 @@ class Evidence:
         if stored_as is None:
             return False
         # Below this, a subnormal has too few digits left.
-        coarse = stored_as.smallest_normal / _SUSPECT_FROM_ROUNDOFFS
+        coarse = stored_as.smallest_normal / _COARSE_SUBNORMAL
         if value.const_value is not None:
             return 0 < self.peak(value) < coarse
         if value not in self.tensors:

@@ -85,7 +85,7 @@ class Investigation:
             evidence = Evidence(healed, run_twin(healed, sample.feeds, own_errors=True).measurement)
 
     def _clear(self, evidence: Evidence, sample: Sample, reference: Outputs) -> None:
-        """The outputs hold, so no suspect is guilty. An overflow is still weighed, to tell risk from noise."""
+        """The outputs hold, so no suspect is guilty. An overflow is weighed to tell risk from noise."""
         for group in _by_pattern(find_suspects(evidence)):
             fault = Fault(group, sample)
             if fault.first.kind == "activation_overflow" and not only_saturates(fault.first.node):

@@ -19,7 +19,7 @@ from halfcheck.service.audit.subject import Subject
 _RISK_FROM_STRAIN = 0.25
 _GUARD_OPS = frozenset({"Add", "Max", "Clip", "Div"})
 _REMEDIES = {
-    "constant_underflow": "Keep this node and the division or logarithm after it in fp32, or use a larger constant.",
+    "constant_underflow": "Keep this node and the readers of its result in fp32, or use a larger constant.",
     "underflow": "Scale the values up by a power of two first, or keep these nodes in fp32.",
     "nan": "Keep this node and the arithmetic that feeds it in fp32.",
     "cancellation": "Subtract before the values grow, or keep this node and its inputs in fp32.",
@@ -47,7 +47,7 @@ def describe(fault: Fault, subject: Subject) -> Finding | None:
         remedy=None if severity == "info" else remedy(first),
         nodes=[suspect.name for suspect in fault.suspects],
         tensor=first.value.name if first.value.is_initializer() else subject.tensor_name(first.value),
-        peak=worst.size if overflow else first.measure and first.measure.range.peak,
+        peak=worst.size if overflow else first.measure.range.peak if first.measure else None,
         headroom=half.largest / worst.size if overflow else None,
         effect=metrics.largest_error(fault.effect) if fault.effect else None,
     )
@@ -76,12 +76,12 @@ def _what_happens(suspect: Suspect, half: Format) -> str:
     what = f"Its input '{source.name}'" if reads_input and source else "Its result"
     match suspect.kind:
         case "activation_overflow" if measure:
-            lost = measure.magnitudes.overflowed
-            return f"{what} reaches {number(size)}, past {limit}, which turns {count(lost, 'value')} into infinity."
+            lost = count(measure.magnitudes.overflowed, "value")
+            return f"{what} reaches {number(size)}, past {limit}, which turns {lost} into infinity."
         case "constant_overflow":
             return f"Its constant of magnitude {number(size)} is past {limit}, and becomes infinite."
         case "constant_underflow":
-            fate = "becomes 0" if size <= half.vanishes_up_to else "loses most of its digits"
+            fate = "becomes 0" if size <= half.vanishes_up_to else "keeps at most two digits"
             return f"Its constant of magnitude {number(size)} {fate} in {half.name}."
         case "underflow" if measure:
             flushed = measure.magnitudes.flushed
@@ -89,18 +89,21 @@ def _what_happens(suspect: Suspect, half: Format) -> str:
             normal = f"{half.name}'s normal range from {number(half.smallest_normal)}"
             return f"{what} falls to {number(size)}, below {normal}, {fate}."
         case "nan":
-            return "Rounding pushes its input out of its domain, so it gives NaN or infinity where fp32 is finite."
+            return (
+                "Rounding pushes its input out of its domain: it gives NaN or infinity where fp32 does not."
+            )
         case "cancellation":
             return (
-                f"It subtracts nearly equal values, so rounding them leaves its result off by {error(size)}."
+                f"It subtracts nearly equal values, so rounding them gives a relative error of {error(size)}."
             )
         case "rounding_flip":
             return f"Rounding tips its input over a threshold, which changes {count(int(size), 'result')}."
         case "length_change":
-            return f"Rounding changes {count(int(size), 'result')} here, and with that the length of later tensors."
+            return f"Rounding changes {count(int(size), 'result')} here, and so the length of later tensors."
     if not suspect.culprits:
-        return f"Nothing overflows, but rounding errors add up, and they grow most here, to {error(size)}."
-    return f"Nothing overflows, but {half.name} has too few digits for its input: its result is off by {error(size)}."
+        return f"Nothing overflows, but rounding errors add up. They grow most here, to {error(size)}."
+    cause = f"Nothing overflows, but {half.name} has too few digits for its input"
+    return f"{cause}, which gives a relative error of {error(size)}."
 
 
 def _repeats(fault: Fault, worst: Suspect) -> str:
@@ -132,12 +135,14 @@ def describe_outputs(outputs: list[OutputMetrics]) -> str:
     if output.mismatches is not None:
         return f"{name} differs in {count(output.mismatches, 'value')} of {math.prod(output.shape):,}"
     by_row = not output.passed and output.relative_l2 <= output.tolerance
-    return f"{name} is off by {error(output.relative_l2)}" + (
-        f", and its worst row by {error(output.worst_row or 0)}" if by_row else ""
+    return f"{name} has a relative error of {error(output.relative_l2)}" + (
+        f", and of {error(output.worst_row or 0)} in its worst row" if by_row else ""
     )
 
 
 def remedy(suspect: Suspect) -> str:
+    if not suspect.culprits:
+        return "Keep the arithmetic that leads here in fp32, and if need be all but the MatMuls and Convs."
     if suspect.kind == "constant_overflow":
         if suspect.size > 1e8:
             return "Use a finite mask value that fits, such as -16,000, or keep this node in fp32."

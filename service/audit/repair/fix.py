@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import onnx_ir as ir
+
 from halfcheck.gpu.twin import Measurement, run_twin
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.rule import Rule
@@ -28,7 +31,7 @@ from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.report.repair import FixedModel
 from halfcheck.service.audit.report.runs import OutputMetrics, Run
 from halfcheck.service.audit.runs import cpu_run, decides, simulated_run
-from halfcheck.service.audit.study import Study, judge_of
+from halfcheck.service.audit.study import Observation, Study, judge_of
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ class Fixer:
         self._stage("Verifying the fixed model")
         subject, observations = self._subject, self._study.observations
         samples, judge = [o.sample for o in observations], judge_of(subject, observations)
+        _declare_ranks(candidate.half, observations[0])
         measurement, in_fp32 = self._measure(candidate)
         widened = [subject.widened(sample) for sample in samples]
         device_runs = self._targets.runs("rewritten", "fp32", candidate.wide, widened, judge)
@@ -142,7 +146,7 @@ class Fixer:
 
     @contextmanager
     def _scratch_file(self) -> Iterator[Path]:
-        """Beside the output, so that an existing file there is replaced in one step, and only by a good one."""
+        """Beside the output, so that a file already there is replaced in one step, and only at the end."""
         output = self._output
         try:
             if output is not None:
@@ -151,3 +155,11 @@ class Fixer:
                 yield Path(folder, output.name if output else "fixed.onnx")
         except OSError as failure:
             raise CannotRunError(f"Cannot write the fixed model: {failure.strerror}.") from failure
+
+
+def _declare_ranks(model: ir.Model, observation: Observation) -> None:
+    """The checker wants a shape on every input and output, though ONNX Runtime does without."""
+    seen = observation.sample.feeds | observation.reference
+    for port in (*model.graph.inputs, *model.graph.outputs):
+        if port.shape is None and isinstance(array := seen.get(port.name or ""), np.ndarray):
+            port.shape = ir.Shape([None] * array.ndim)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import onnx_ir as ir
@@ -11,7 +11,7 @@ from halfcheck.gpu.formats import FP16
 from halfcheck.gpu.survey import Survey
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.provenance import origin
-from halfcheck.rewrites.rescale import rescale
+from halfcheck.rewrites.rescale import can_rescale, rescale
 from halfcheck.rewrites.retype import FLOAT
 from halfcheck.rewrites.structure import walk
 from halfcheck.rewrites.structure.streams import Stream
@@ -23,6 +23,7 @@ from halfcheck.service.audit.repair.changes import Changes
 from halfcheck.service.audit.repair.regions import Region
 from halfcheck.service.audit.repair.rules import Needs, Rewritten, apply_helpful
 from halfcheck.service.audit.repair.scaling import choose_exponents
+from halfcheck.service.audit.report.runs import OutputMetrics
 from halfcheck.service.audit.study import Observation
 from halfcheck.service.audit.subject import Subject
 
@@ -57,6 +58,8 @@ class Candidate:
     changes: Changes
     replaced: dict[str, str]
     """The rule that took the place of each original node."""
+    results: dict[Observation, list[OutputMetrics]] = field(default_factory=dict)
+    """Its simulated runs so far."""
 
 
 @dataclass(frozen=True)
@@ -156,10 +159,15 @@ class Planner:
     def _fault_regions(
         self, nodes: dict[str, ir.Node], replaced: dict[str, str], effort: Effort
     ) -> Iterator[Region]:
-        """Overflow is left out: the survey of the rewritten graph shows exactly what is still too large."""
+        """Overflow is left to the survey of the rewritten graph, unless its node cannot be rescaled."""
         for fault in self._brief.faults:
             kind = fault.first.kind
             vanishing = kind == "constant_underflow" and fault.first.size <= FP16.vanishes_up_to
+            if kind in OVERFLOW_KINDS and fault.guilty and effort == Effort.GUILTY_MATMULS:
+                reached = (
+                    nodes[name] for s in fault.suspects for name in walk.names(s.cure) if name in nodes
+                )
+                yield Region(regions.RANGE, [node for node in reached if not can_rescale(node)])
             if kind in OVERFLOW_KINDS or not (fault.guilty or vanishing):
                 continue
             for suspect in fault.suspects:

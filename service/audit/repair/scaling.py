@@ -21,7 +21,7 @@ def choose_exponents(
     model: ir.Model, survey: Survey, streams: list[Stream], in_fp32: Collection[ir.Node]
 ) -> Iterator[tuple[ir.Node, tuple[int, int]]]:
     """The nodes that need rescaling, with the exponent for each of their two operands."""
-    shared = {}
+    shared: dict[ir.Node, int] = {}
     for stream in streams:
         exponent = _stream_exponent(stream, survey)
         shared |= dict.fromkeys(stream.writers, exponent)
@@ -47,7 +47,7 @@ def _lowest(size: Size) -> float:
 
 
 def _nearest(wanted: float, size: Size) -> int:
-    """The exponent nearest to `wanted` that keeps a tensor in range. Overflow is the worse of the two ends."""
+    """The exponent nearest to `wanted` that keeps a tensor in range, or at least from overflowing."""
     return int(min(max(wanted, _lowest(size)), _highest(size.peak, _HEADROOM)))
 
 

@@ -14,10 +14,28 @@ from halfcheck.service.audit.subject import Subject
 
 _MOST_DEVICE_ROUNDS = 4
 _MOST_FP32_STRAIN = 0.1
+_LEAST_GAIN = 0.8
 # With most of its arithmetic back in fp32, a model is no longer an fp16 model.
 _LEAST_FP16_SHARE = 0.5
 # Inputs that the plan never saw need some of the tolerance too.
 _COMFORTABLE_STRAIN = 0.5
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    candidate: Candidate
+    effort: Effort
+    on_samples: float
+    """The share of the tolerance that it uses."""
+    overall: float
+    """The same, with the variants."""
+
+    def unless_beaten_by(self, costlier: "_Attempt") -> "_Attempt":
+        """More fp32 must earn its place."""
+        if (self.on_samples <= 1) != (costlier.on_samples <= 1):
+            return self if self.on_samples <= 1 else costlier
+        gains = costlier.overall < _LEAST_GAIN * self.overall or costlier.overall <= 1 < self.overall
+        return costlier if gains else self
 
 
 @dataclass
@@ -65,29 +83,27 @@ class Search:
         )
 
     def _climb(self, planner: Planner) -> tuple[Candidate, bool]:
-        tried: list[tuple[float, Effort, Candidate]] = []
-        for effort in Effort:
-            candidate = planner.build(effort, self._device_faults())
-            if (
-                tried
-                and fp16_flop_share(candidate.half, self.observations) < _LEAST_FP16_SHARE
-                and effort == Effort.GUILTY_MATMULS
-            ):
-                break
-            strain = self._strain(candidate)
-            # A costlier candidate must earn its fp32 nodes.
-            if not tried or strain < 0.8 * tried[-1][0] or strain <= 1 < tried[-1][0]:
-                tried.append((strain, effort, candidate))
-            if tried[-1][0] <= (_COMFORTABLE_STRAIN if effort < Effort.ALL_STREAMS else 1):
-                break
-        strain, effort, candidate = tried[-1]
-        return self._satisfy_devices(planner, effort, candidate) if strain <= 1 else (candidate, False)
+        best = self._try(planner, Effort.TARGETED)
+        for effort in (Effort.ALL_STREAMS, Effort.ALL_BUT_MATMULS):
+            if best.overall > (_COMFORTABLE_STRAIN if effort == Effort.ALL_STREAMS else 1):
+                best = best.unless_beaten_by(self._try(planner, effort))
+        if best.on_samples > 1:
+            last = self._try(planner, Effort.GUILTY_MATMULS)
+            if fp16_flop_share(last.candidate.half, self.observations) >= _LEAST_FP16_SHARE:
+                best = best.unless_beaten_by(last)
+        if best.on_samples > 1:
+            return best.candidate, False
+        return self._satisfy_devices(planner, best.effort, best.candidate)
 
-    def _strain(self, candidate: Candidate) -> float:
+    def _try(self, planner: Planner, effort: Effort) -> _Attempt:
+        candidate = planner.build(effort, self._device_faults())
         simulator = self.subject.simulator_of(candidate.half)
-        compare = self.subject.standard.compare
-        return max(
-            metrics.strain(compare(o.reference, simulator.attempt(o.sample.feeds))) for o in self.observations
+        for seen in self.brief.observations:
+            outputs = simulator.attempt(seen.sample.feeds)
+            candidate.results[seen] = self.subject.standard.compare(seen.reference, outputs)
+        strains = {seen: metrics.strain(outputs) for seen, outputs in candidate.results.items()}
+        return _Attempt(
+            candidate, effort, max(strains[seen] for seen in self.observations), max(strains.values())
         )
 
     def _satisfy_devices(

@@ -37,7 +37,7 @@ def fp16_weight_share(model: ir.Model) -> float:
 
 
 def fp32_nodes(model: ir.Model) -> list[str]:
-    """Original nodes that compute in fp32. The Casts and scale factors added around an fp16 node do not count."""
+    """Original nodes that compute in fp32. Casts and scale factors around an fp16 node do not count."""
     nodes = list(model.graph.all_nodes())
     rescaled = {origin(node) for node in matmuls(model) if in_fp16(node)}
     wide = (
