@@ -91,8 +91,8 @@ def test_keeps_the_type(rule, graph, dtype):
 
 @each(MATCHES)
 def test_works_on_dynamic_shapes(rule, graph):
-    # A MatMul's inner dimension cannot be 1 for certain if it is dynamic.
-    dims = "batch" if rule == "outer_product" else "dynamic"
+    # An inner dimension of 1, or a count written as a constant, can be confirmed only on a static axis.
+    dims = "batch" if rule == "outer_product" or "eight" in graph.body else "dynamic"
     for opset in {opsets_of(graph)[0], opsets_of(graph)[-1]}:
         assert_sound(rule, graph, opset, dims=dims)
 
