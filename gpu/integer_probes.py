@@ -24,6 +24,8 @@ _INTEGERS = frozenset(ir.DataType[f"{sign}INT{bits}"] for sign in ("", "U") for 
 _NUMBERS = _INTEGERS | {ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.BOOL}
 _FLOAT32_DIGITS = 24
 
+WRAPS = "wraps instead of saturating"
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -47,14 +49,14 @@ class Probe:
 @dataclass(frozen=True)
 class Defect:
     habit: str
-    """What the device does, such as `compares as signed`."""
+    """What the device does, such as `keeps only 32 bits`."""
     operands: tuple[int, ...]
     expected: int
     given: int
 
 
 def find_defects(probes: set[Probe], run: Runner) -> dict[Probe, Defect]:
-    """The probes on which `run` disagrees with ONNX's definition, each with its smallest example."""
+    """The probes on which `run` disagrees with the CPU provider, each with its smallest example."""
     trials = [trial for each in sorted(probes, key=repr) if (trial := _Trial.prepare(each))]
     if not trials:
         return {}
@@ -157,6 +159,8 @@ def _habit(probe: Probe, wrong: list[tuple[tuple[int, ...], int, Any]]) -> str:
         limits = np.iinfo(probe.result.numpy())
         if all(given in (limits.min, limits.max) for _, _, given in wrong):
             return "saturates instead of wrapping"
+        if all(expected in (limits.min, limits.max) for _, expected, _ in wrong):
+            return WRAPS
     if probe.dtype.name.startswith("UINT") and all(max(c) >> (probe.dtype.bitwidth - 1) for c, _, _ in wrong):
         return "treats unsigned values as signed"
     if all(any(not -(2**31) <= value < 2**31 for value in (*case, expected)) for case, expected, _ in wrong):

@@ -49,6 +49,7 @@ def half_matmul(left: Array, right: Array) -> Array:
     return result
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _exact_entries(left: Array, right: Array, flat_indices: Array) -> Array:
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     *batch_index, row, column = np.unravel_index(flat_indices, (*batch, left.shape[-2], right.shape[-1]))

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from halfcheck.gpu.integer_probes import Defect, Probe, find_defects
+from halfcheck.gpu.integer_probes import WRAPS, Defect, Probe, find_defects
 from halfcheck.gpu.placement import roles
 from halfcheck.rewrites.provenance import origin
 from halfcheck.service.audit.devices.target import Target
@@ -35,12 +35,13 @@ def _finding(target: Target, probe: Probe, defect: Defect, nodes: list[ir.Node])
     example = f"{probe.op_type}({', '.join(map(str, defect.operands))})"
     return Finding(
         kind="integer_semantics",
-        # Floats that become integers are positions or buckets, which stay far from the limits.
-        severity="info" if probe.dtype.is_floating_point() else "warning",
+        # Floats that become integers are positions or buckets, which stay far from the limits. A sum that
+        # the CPU saturates is wrong on both.
+        severity="info" if probe.dtype.is_floating_point() or defect.habit == WRAPS else "warning",
         node=origin(nodes[0]),
         op_type=probe.op_type,
         message=f"On {target.provider.title}, {probe.op_type} of {types} {defect.habit}: "
-        f"{example} gives {truth(defect.given)}, not {truth(defect.expected)}.",
+        f"{example} gives {truth(defect.given)} where the CPU gives {truth(defect.expected)}.",
         remedy="Make sure that no such value reaches this node, or run it on another provider.",
         nodes=list(dict.fromkeys(map(origin, nodes))),
         device=target.provider.name,

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
+from halfcheck.gpu.noise import with_seeded_noise
 from halfcheck.gpu.placement.kernel_table import load_table
 from halfcheck.gpu.placement.layout import Layout
 from halfcheck.gpu.placement.predicted import predicted_layout
@@ -68,8 +69,15 @@ class MeasuredTarget(Target):
     def run(self, model: ir.Model, feeds: Sequence[Feeds], precision: Precision, *, placed: bool) -> Outcome:
         process = self._tf32_process if precision == "tf32" else self._process
         timed = placed and bool(self.hardware)
-        done = process.run(model, feeds, half=precision == "fp16", traced=placed, timed=timed)
-        layout = done.trace and traced_layout(model, done.trace, self.provider.ort_name, self.table)
+        half, seeded = precision == "fp16", with_seeded_noise(model, feeds, self.seed)
+        done = process.run(seeded, feeds, half=half, traced=placed and seeded is model, timed=timed)
+        # Placement is that of the user's graph, random nodes and all.
+        trace = (
+            process.run(model, [], half=half, traced=True).trace
+            if placed and seeded is not model
+            else done.trace
+        )
+        layout = trace and traced_layout(model, trace, self.provider.ort_name, self.table)
         return Outcome(done.outputs, layout, done.error, done.latency_ms)
 
     def close(self) -> None:

@@ -1,0 +1,59 @@
+"""Compares the simulator's WebGPU profile with the real provider, on fp16 models that hold when simulated.
+
+    python -m benchmarks.webgpu_profile FOLDER/NAME...     # each with model.onnx and plan.npz
+
+Each model is first repaired with no device, because an infinite error would compare nothing.
+"""
+
+import argparse
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+from halfcheck.gpu.formats import FP16
+from halfcheck.gpu.profiles import device_profile
+from halfcheck.gpu.providers import PROVIDERS
+from halfcheck.gpu.simulate import IDEAL, Simulator, run_reference
+from halfcheck.service.audit import AuditOptions, audit
+from halfcheck.service.audit.devices.target import MeasuredTarget
+from halfcheck.service.audit.loading import load_model, load_samples
+from halfcheck.service.audit.metrics import Standard, largest_error
+
+
+def row(webgpu: MeasuredTarget, folder: Path, fixed: Path) -> str:
+    path, inputs = folder / "model.onnx", [folder / "plan.npz"]
+    audit(path, AuditOptions(inputs=inputs, devices=["none"], fixed=fixed))
+    original, model = load_model(path).model, load_model(fixed).model
+    feeds = load_samples(inputs, original)[0][0].feeds
+    judge = Standard(FP16, 0.01, {}).judge([run_reference(original, feeds)])
+    simulator = Simulator(model)
+    simulator.run(feeds)
+    outputs, seconds = [], []
+    for profile in (IDEAL, device_profile("webgpu", model)):
+        start = time.perf_counter()
+        outputs.append(simulator.run(feeds, profile))
+        seconds.append(time.perf_counter() - start)
+    real = webgpu.run(model, [feeds], "fp16", placed=False)
+    errors = [f"{largest_error(judge([each])):.1e}" for each in outputs + real.outputs]
+    cells = [folder.name, *errors, *filter(None, [real.error]), f"{seconds[1] / seconds[0]:.0f}x"]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folders", type=Path, nargs="+")
+    folders = parser.parse_args().folders
+    print(
+        "| Model | Plain simulation | Profile | WebGPU | Profile's time over plain |",
+        "|---" * 5 + "|",
+        sep="\n",
+    )
+    with closing(MeasuredTarget(PROVIDERS["webgpu"], seed=0)) as webgpu:
+        for folder in folders:
+            with tempfile.TemporaryDirectory() as scratch:
+                print(row(webgpu, folder, Path(scratch, "fixed.onnx")), flush=True)
+
+
+if __name__ == "__main__":
+    main()
