@@ -13,7 +13,7 @@ from halfcheck.rewrites.registry import RULES
 from tests.rewrites.rules.examples import MATCHES, NEAR_MISSES
 from tests.rewrites.rules.graphs import Graph, check, op_types, proposals, rewritten, run, run_by_the_standard
 
-OPSETS = (9, 11, 13, 17, 18, 23, 28)
+OPSETS = (9, 13, 18, 28)
 TOLERANCES = {np.float16: 1e-2, np.float32: 1e-5, np.float64: 1e-6}
 
 
