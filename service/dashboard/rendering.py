@@ -7,13 +7,13 @@ from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from halfcheck.service.audit import figures
 from halfcheck.service.audit.report import Report
 from halfcheck.service.dashboard import assets, formatting
 from halfcheck.service.dashboard.views.diagram import lay_out
 from halfcheck.service.dashboard.views.findings import group_by_cause
 from halfcheck.service.dashboard.views.runs import fallback_groups, placed_runs, run_rows
 from halfcheck.service.dashboard.views.tensors import browser_data
-from halfcheck.service.formats import wording
 
 
 def render_html(report: Report) -> str:
@@ -40,7 +40,7 @@ def _environment() -> Environment:
         in_words=formatting.in_words,
         percent=formatting.percent,
         code_spans=formatting.code_spans,
-        counted=wording.count,
+        counted=figures.count,
         device=formatting.device,
         label=formatting.label,
         shape=formatting.shape,

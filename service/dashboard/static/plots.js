@@ -64,12 +64,12 @@ function limitLine(axis, value, text, { dash = "dash", before = false, atEnd = f
 // `onPick` gets the customdata of a clicked point.
 async function drawPlot(plot, traces, { xaxis, yaxis, limits = [], onPick }) {
   const isNew = !plot.on;
-  const axis = { gridcolor: colour("grid"), linecolor: colour("line"), zeroline: false, ticklabelstandoff: 4, automargin: true };
+  const axis = { gridcolor: colour("grid"), linecolor: colour("line"), zeroline: false, ticklabelstandoff: 4 };
   await Plotly.react(
     plot,
     traces,
     {
-      margin: { l: 52, r: 8, t: 30, b: 40 },
+      margin: { l: 56, r: 8, t: 30, b: 44 },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       font: { family: getComputedStyle(plot).fontFamily, size: 12, color: colour("muted") },
