@@ -107,7 +107,12 @@ services:
     command:
       - |
         run() { echo "$$1" | weed shell -master=s3:9333; }
-        run s3.bucket.list | grep -qw halfcheck || run "s3.bucket.create -name halfcheck"
+        for attempt in $$(seq 30); do
+          run s3.bucket.list | grep -qw halfcheck && exit 0
+          run "s3.bucket.create -name halfcheck"
+          sleep 2
+        done
+        exit 1
     depends_on:
       s3:
         condition: service_healthy

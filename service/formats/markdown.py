@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
+from halfcheck.service.audit.figures import count
 from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.report.runs import Run
 from halfcheck.service.formats.wording import (
-    count,
     describe_fixed,
     evidence_of,
     printable,
@@ -106,4 +106,11 @@ def _code(text: str) -> str:
 
 def _text(text: str) -> str:
     """Sentences quote names, and only a code span keeps `@name`, `#12` or an address from becoming a link."""
-    return " ".join(word if _PLAIN_WORD.fullmatch(word) else _code(word) for word in printable(text).split())
+    return " ".join(map(_word, printable(text).split()))
+
+
+def _word(word: str) -> str:
+    if _PLAIN_WORD.fullmatch(word):
+        return word
+    bare = word.rstrip(".,;") or word
+    return _code(bare) + word.removeprefix(bare)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -41,16 +42,21 @@ def render(report: Report, result: GateResult, model_path: str | None = None) ->
             for rule in dict.fromkeys(problem.rule for problem in problems)
         ],
     }
+    results = []
+    seen: Counter[str] = Counter()
+    for problem in problems:
+        seen[problem.name] += 1
+        results.append(_result(problem, uri, seen[problem.name]))
     run = {
         "tool": {"driver": driver},
-        "results": [_result(problem, uri) for problem in problems],
+        "results": results,
         "properties": {"verdict": report.verdict, "basis": report.basis, "gatePassed": result.passed},
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=1) + "\n"
 
 
 def _problems(report: Report, result: GateResult) -> Iterator[_Problem]:
-    checks = {check.name: check for check in result.checks if check.subject == "finding"}
+    checks = {(check.name, *check.nodes): check for check in result.checks if check.subject == "finding"}
     for finding in report.findings:
         name = finding_name(finding)
         nodes = list(dict.fromkeys([finding.node, *finding.nodes]))
@@ -60,7 +66,7 @@ def _problems(report: Report, result: GateResult) -> Iterator[_Problem]:
             "note" if finding.severity == "info" else "warning",
             f"{first_of(nodes)} ({finding.op_type}): {finding.message} {finding.remedy or ''}".strip(),
             nodes,
-            checks.get(name) if finding.severity == "error" else None,
+            checks.get((name, *nodes)) if finding.severity == "error" else None,
             finding.evidence,
         )
     for check in result.checks:
@@ -69,7 +75,7 @@ def _problems(report: Report, result: GateResult) -> Iterator[_Problem]:
             yield _Problem(f"{check.subject}_check", check.name, "warning", message, check.nodes, check)
 
 
-def _result(problem: _Problem, uri: str) -> dict[str, Any]:
+def _result(problem: _Problem, uri: str, occurrence: int) -> dict[str, Any]:
     status = problem.check.status if problem.check else None
     # Code scanning drops a result that has no line, and a model has none.
     location = {
@@ -82,8 +88,8 @@ def _result(problem: _Problem, uri: str) -> dict[str, Any]:
         "level": "error" if status == "failed" else problem.level,
         "message": {"text": _literal(problem.message)},
         "locations": [location],
-        # GitHub tells alerts apart by this key alone; without it, all results on line 1 would be one alert.
-        "partialFingerprints": {"primaryLocationLineHash": fingerprint},
+        # GitHub tracks an alert by this key, and would otherwise derive it from the line that all share.
+        "partialFingerprints": {"primaryLocationLineHash": f"{fingerprint}:{occurrence}"},
     }
     if problem.evidence:
         result["properties"] = {"evidence": problem.evidence}

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import click
 
+from halfcheck.service.audit.figures import count
 from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.report.placement import NodePlacement
 from halfcheck.service.audit.report.runs import Run
 from halfcheck.service.formats.wording import (
-    count,
     describe_fixed,
     evidence_of,
     figure,
@@ -238,7 +238,7 @@ class _Summary:
     def placement(self) -> list[Entry]:
         """Graphs that are placed alike share an entry."""
         graphs: dict[tuple[str, str, tuple[str, ...]], list[str]] = {}
-        for run in self.report.runs:
+        for run in sorted(self.report.runs, key=lambda run: (run.evidence != "measured", run.device)):
             summary = run.placement_summary
             if not summary or (run.precision != self.report.precision and not self.verbose):
                 continue

@@ -1,7 +1,9 @@
 """Phrases that several formats share."""
 
+import math
 from collections.abc import Sequence
 
+from halfcheck.service.audit import figures
 from halfcheck.service.audit.report.repair import FixedModel
 from halfcheck.service.audit.report.runs import Run, StressResult
 
@@ -13,10 +15,6 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def first_of(names: Sequence[str]) -> str:
     return names[0] + (f" and {len(names) - 1:,} more" if names[1:] else "") if names else ""
 
@@ -24,7 +22,7 @@ def first_of(names: Sequence[str]) -> str:
 def figure(error: float | None) -> str:
     if error is None:
         return "-"
-    return f"{error:.1e}".replace("e-0", "e-") if 0 < error < 0.01 else f"{error:.3g}"
+    return figures.error(error) if math.isfinite(error) else str(error)
 
 
 def evidence_of(run: Run) -> str:
@@ -44,5 +42,5 @@ def describe_fixed(fixed: FixedModel) -> str:
     parts = [f"error {figure(fixed.error)} (simulated)"]
     if fixed.matmul_count:
         parts.append(f"{fixed.fp16_matmul_count:,} of {fixed.matmul_count:,} MatMul/Conv in fp16")
-    parts.append(f"{count(len(fixed.fp32_nodes), 'node')} in fp32")
+    parts.append(f"{figures.count(len(fixed.fp32_nodes), 'node')} in fp32")
     return ", ".join(parts) + "."

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from halfcheck.service.audit.figures import number
 from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.base import GraphName
 from halfcheck.service.audit.report.findings import Finding
@@ -117,7 +118,9 @@ def _outputs(report: Report, policy: Policy, runs: list[Run], findings: list[Out
 def _error_findings(report: Report, policy: Policy, runs: list[Run]) -> list[Outcome]:
     failed = [output for run in runs for output in run.outputs if not output.passed]
     tolerances = [_tolerance(report, policy, output) for output in failed]
-    now_tolerated = bool(failed) and all(map(_holds, [report] * len(failed), failed, tolerances))
+    now_tolerated = bool(failed) and all(
+        _holds(report, *pair) for pair in zip(failed, tolerances, strict=True)
+    )
     return [
         Outcome(
             "finding",
@@ -190,8 +193,8 @@ def _headroom(report: Report, policy: Policy, graph: GraphName) -> Iterator[Outc
             "headroom",
             f"headroom of {tensor.name}",
             False,
-            f"It reaches {tensor.peak:,.6g} at {tensor.node}: "
-            f"{headroom:.3g}x headroom, and {least:g}x is required.",
+            f"It reaches {number(tensor.peak)} at {tensor.node}: "
+            f"{number(headroom)}x headroom, and {least:g}x is required.",
             nodes=(tensor.node,),
             kind="headroom",
             badness=(1 / headroom if headroom else math.inf,),

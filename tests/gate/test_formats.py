@@ -102,6 +102,12 @@ def test_sarif_locates_a_finding_and_keeps_its_identity_when_the_numbers_change(
     assert on_output["partialFingerprints"] == result_for(overflowing(error=0.3))[1]["partialFingerprints"]
 
 
+def test_two_findings_at_one_node_are_two_sarif_alerts():
+    judged = report(run(0.001), findings=[finding("a", severity="warning")] * 2)
+    first, second = json.loads(rendered(sarif, judged))["runs"][0]["results"]
+    assert first["partialFingerprints"] != second["partialFingerprints"]
+
+
 def test_a_waivers_reason_reaches_every_format(capsys):
     result = evaluate(overflowing(), WAIVED)
     for module in (junit, sarif, markdown):
