@@ -51,13 +51,12 @@ class Format:
         dropped = _FLOAT32_FRACTION_BITS - self.fraction_bits
         half_step = np.uint32(1 << (dropped - 1))
         kept = np.uint32((0xFFFFFFFF << dropped) & 0xFFFFFFFF)
-        # Without the clip, float32's lowest value (the usual attention mask) would round to -inf.
-        limit = np.array(0x7F7FFFFF & int(kept), np.uint32).view(np.float32)
-        bits = np.array(np.clip(values, -limit, limit)).view(np.uint32)
-        bits += half_step
+        bits = np.asarray(values.view(np.uint32) + half_step)
         bits &= kept
         rounded = bits.view(np.float32)
-        np.copyto(rounded, values, where=~np.isfinite(values))
+        if rounded.size and not np.isfinite(np.vdot(rounded, rounded)):
+            # float32's lowest value, the usual attention mask, has rounded to -inf.
+            np.copyto(rounded, values, where=~np.isfinite(rounded) | ~np.isfinite(values))
         return rounded
 
 

@@ -18,6 +18,7 @@ from halfcheck.gpu import stand_ins
 from halfcheck.gpu.flops import MATMUL_OPS
 from halfcheck.gpu.formats import CARRIED_TYPES, HALF_TYPES, carried
 from halfcheck.gpu.runtime import RunError, cpu_session, plain_message
+from halfcheck.gpu.shortcuts import rearranges, shortcut_for
 
 # A tensor made by converting another keeps its source under this key of its `meta`.
 EXACT_KEY = "exact"
@@ -45,15 +46,16 @@ class Kernel:
         self.node = node
         self.refused_by_runtime = False
         """The CPU provider has no kernel for this node, so a stand-in computes it."""
-        self._opsets = tuple(opsets.items())
-        self._seed = (seed, zlib.crc32((node.name or "").encode()))
-        self._present = [(i, f"i{i}") for i, value in enumerate(node.inputs) if value is not None]
-        self._wanted = [i for i, value in enumerate(node.outputs) if value.name]
+        self.rearranges = rearranges(node)
+        self._shortcut = shortcut_for(node)
+        self._opsets = opsets
+        self._seed = seed
+        self._present: list[tuple[int, str]] = []
         self._runner: Runner | None = None
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         try:
-            return self._run(inputs)
+            return [self._shortcut(*inputs)] if self._shortcut else self._run(inputs)
         except MemoryError:
             raise
         except Exception as error:  # ONNX Runtime's exceptions share no base class.
@@ -63,7 +65,8 @@ class Kernel:
     def _run(self, inputs: Sequence[Any]) -> list[Any]:
         node = self.node
         if stand_ins.is_random(node, inputs):
-            return stand_ins.draw(node, inputs, np.random.default_rng(self._seed))
+            generator = np.random.default_rng([self._seed, zlib.crc32((node.name or "").encode())])
+            return stand_ins.draw(node, inputs, generator)
         if stand_ins.is_refused_lrn(node, inputs):
             self.refused_by_runtime = True
             return [stand_ins.lrn(node, inputs[0])]
@@ -71,13 +74,16 @@ class Kernel:
             # In training mode the kernel overwrites the running statistics that it is given.
             inputs = [np.array(array) for array in inputs]
         if self._runner is None:
+            self._present = [(i, f"i{i}") for i, value in enumerate(node.inputs) if value is not None]
             types = tuple(self._input_type(i, inputs[i]) for i, _ in self._present)
-            self._runner, self.refused_by_runtime = _runner(self._signature(), types, self._opsets)
+            self._runner, self.refused_by_runtime = _runner(
+                self._signature(), types, tuple(self._opsets.items())
+            )
         results = self._runner({name: inputs[i] for i, name in self._present})
         if len(results) == len(node.outputs):
             return results
-        by_position = dict(zip(self._wanted, results, strict=True))
-        return [by_position.get(i) for i in range(len(node.outputs))]
+        wanted = iter(results)
+        return [next(wanted) if value.name else None for value in node.outputs]
 
     def _input_type(self, position: int, given: Any) -> int | bytes:
         value = self.node.inputs[position]

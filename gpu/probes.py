@@ -10,6 +10,7 @@ from halfcheck.gpu.formats import Array, Format
 LOWEST_BIN, HIGHEST_BIN = -30, 21
 
 _HISTOGRAM_SAMPLE = 4096
+_BLOCK_VALUES = 2**16
 _FLOAT32_BIAS = 127
 # Sums of squares stay within float32 for magnitudes between these.
 _SAFE_TO_SQUARE = (1e-12, 1e14)
@@ -45,9 +46,13 @@ class Magnitudes:
     """Counts by floor(log2 |x|), from `LOWEST_BIN` to `HIGHEST_BIN`."""
 
     def join(self, other: "Magnitudes") -> "Magnitudes":
-        smallest = min(self.smallest, other.smallest) or max(self.smallest, other.smallest)
+        smallest = least_above_zero(self.smallest, other.smallest)
         counts = (self.overflowed + other.overflowed, self.flushed + other.flushed)
         return Magnitudes(smallest, *counts, self.histogram + other.histogram)
+
+
+def least_above_zero(first: float, second: float) -> float:
+    return min(first, second) or max(first, second)
 
 
 def is_float_array(value: object) -> bool:
@@ -106,6 +111,7 @@ class Baseline:
         self._rows = self._as_rows(values)
         self._energy = np.einsum("ij,ij->i", self._rows, self._rows)
         self._total = float(self._energy.sum(dtype=np.float64))
+        self.root_mean_square = math.sqrt(self._total / values.size)
 
     def _as_rows(self, values: Array) -> Array:
         if self._finite is not None:
@@ -114,8 +120,12 @@ class Baseline:
 
     def deviation(self, values: Array) -> Deviation:
         """Infinite if `values` is non-finite where the baseline is finite."""
-        difference = self._as_rows(values) - self._rows
-        energy = np.einsum("ij,ij->i", difference, difference)
+        rows, energy = self._as_rows(values), np.empty_like(self._energy)
+        # In blocks, the difference never leaves the processor's cache.
+        step = max(1, _BLOCK_VALUES // rows.shape[1])
+        for start in range(0, len(rows), step):
+            difference = rows[start : start + step] - self._rows[start : start + step]
+            energy[start : start + step] = np.einsum("ij,ij->i", difference, difference)
         total = float(energy.sum(dtype=np.float64))
         if total == 0:
             return Deviation(0.0, 0.0)

@@ -144,7 +144,8 @@ class _Machine:
             device_kernel = self._device_kernels.get(node.op_type)
             on_device = device_kernel and simulator.format_of(node.outputs[0]) and device_kernel(node, arrays)
             results = on_device or kernel(arrays)
-            if node.name not in self._fused:
+            # Rearranged values are rounded already, unless a fusion left them wide.
+            if node.name not in self._fused and (self._fused or not kernel.rearranges):
                 results = simulator.store(node, results)
         elif node.name in self._only.nodes:
             exact = kernel(list(map(simulator.shorten, node.inputs, arrays)))

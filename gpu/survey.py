@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from halfcheck.gpu import probes
 from halfcheck.gpu.formats import Array, carried
+from halfcheck.gpu.shortcuts import rearranges
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,7 @@ class Size:
     """The root mean square, in the run where that is lowest but not zero."""
 
     def join(self, other: "Size") -> "Size":
-        return Size(
-            max(self.peak, other.peak), min(self.typical, other.typical) or self.typical or other.typical
-        )
+        return Size(max(self.peak, other.peak), probes.least_above_zero(self.typical, other.typical))
 
 
 def size_of(values: Array) -> Size:
@@ -35,6 +34,10 @@ class Survey:
         self._sizes: dict[str | None, Size] = {}
 
     def __call__(self, node: ir.Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        source = node.inputs[0] if rearranges(node) else None
+        if source is not None and source.name in self._sizes and _has_kernel(source.producer()):
+            self._sizes[node.outputs[0].name] = self._sizes[source.name]
+            return
         seen = list(zip(node.outputs, outputs, strict=True))
         for value, array in zip(node.inputs, inputs, strict=True):
             # Inputs of a graph or a loop body, and results of control flow, have no kernel to report them.
@@ -42,7 +45,10 @@ class Survey:
                 seen.append((value, array))
         for value, array in seen:
             if probes.is_float_array(array):
-                self._sizes[value.name] = self._sizes.get(value.name, Size()).join(size_of(array))
+                self.record(value.name, size_of(array))
+
+    def record(self, name: str | None, size: Size) -> None:
+        self._sizes[name] = self._sizes.get(name, Size()).join(size)
 
     def size(self, value: ir.Value) -> Size:
         """Zero for a value that no run computed."""

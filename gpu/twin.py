@@ -5,7 +5,7 @@ apart from what it inherited, and it shows a fault that an earlier one would hid
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,6 @@ from halfcheck.gpu.probes import Baseline, Magnitudes, Range, is_float_array
 from halfcheck.gpu.runtime import RunError
 from halfcheck.gpu.simulate import Feeds, Outputs, Simulator
 
-# These select or rearrange values, so they add no error of their own.
-_COPYING_OPS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose"})
 _STEP_OPS = frozenset({"Floor", "Ceil", "Round", "Sign"})
 # One row may stray this much further than the whole tensor before it counts the same.
 _ROW_ALLOWANCE = 10
@@ -49,6 +47,8 @@ class OwnError:
 class TensorMeasure:
     shape: tuple[int, ...]
     range: Range
+    typical: float
+    """The root mean square. Of several runs, the lowest that is not zero."""
     magnitudes: Magnitudes
     error: float
     own: OwnError | None
@@ -57,6 +57,7 @@ class TensorMeasure:
         return TensorMeasure(
             self.shape,
             self.range.join(other.range),
+            probes.least_above_zero(self.typical, other.typical),
             self.magnitudes.join(other.magnitudes),
             max(self.error, other.error),
             self.own and other.own and self.own.join(other.own),
@@ -118,8 +119,11 @@ class _TwinMachine:
         node = kernel.node
         sound, inherited = ([lanes and lanes[lane] for lanes in inputs] for lane in (0, 1))
         expected = kernel(sound)
-        results = self._simulator.store(node, self._alongside(kernel, inherited, sound, expected))
+        results = self._alongside(kernel, inherited, sound, expected)
         self._count_flops(node, sound, expected)
+        if kernel.rearranges and self._carry_over(node, expected[0]):
+            return list(zip(expected, results, strict=True))
+        results = self._simulator.store(node, results)
         alone = None
         for position, value in enumerate(node.outputs):
             reference = expected[position]
@@ -133,6 +137,15 @@ class _TwinMachine:
             if results[position] is not reference and any(map(is_float_array, sound)):
                 self._count_flips(node, reference, results[position])
         return list(zip(expected, results, strict=True))
+
+    def _carry_over(self, node: ir.Node, reference: Any) -> bool:
+        """Rearranged values measure the same. In a loop, though, the source's figures are of all trips."""
+        source = self.measurement.tensors.get(node.inputs[0]) if node.inputs[0] else None
+        if source is None or node.graph is not self._simulator.model.graph:
+            return False
+        own = source.own and OwnError(from_underflow=source.own.from_underflow)
+        self.measurement.record(node.outputs[0], replace(source, shape=reference.shape, own=own))
+        return True
 
     def _alongside(
         self, kernel: Kernel, inputs: list[Any], sound: list[Any], expected: list[Any]
@@ -155,7 +168,7 @@ class _TwinMachine:
         self, kernel: Kernel, sound: list[Any], inherited: list[Any], expected: list[Any]
     ) -> list[Any]:
         node = kernel.node
-        if node.op_type in _COPYING_OPS:
+        if kernel.rearranges:
             return expected
         inputs = [
             stored if value is not None and value.is_initializer() else self._simulator.shorten(value, fp32)
@@ -171,7 +184,7 @@ class _TwinMachine:
         sizes = probes.magnitudes(reference, bounds, self._simulator.format_of(value) or self._simulator.half)
         error = 0.0 if result is reference else baseline.deviation(result).relative_l2
         own = None if alone is None else self._own_error(value, reference, baseline, alone)
-        return TensorMeasure(reference.shape, bounds, sizes, error, own)
+        return TensorMeasure(reference.shape, bounds, baseline.root_mean_square, sizes, error, own)
 
     def _own_error(self, value: ir.Value, reference: Array, baseline: Baseline, alone: Array) -> OwnError:
         stored_as = self._simulator.format_of(value)

@@ -85,6 +85,9 @@ class _Conversion:
     def _convert_graph(self, graph: ir.Graph, output_types: Sequence[ir.DataType]) -> None:
         for node in list(graph):
             self._convert_node(node)
+        for node in list(graph):
+            if _would_be_fused_wrongly(node):
+                self._separate(node)
         for position, dtype in enumerate(output_types):
             value = graph.outputs[position]
             if _is_float(value) and value.dtype != dtype:
@@ -176,12 +179,32 @@ class _Conversion:
             inherit_origin(cast, serves)
         return cast
 
+    def _separate(self, cast: ir.Node) -> None:
+        """A Concat of one tensor is the cheapest copy that ONNX Runtime does not optimise away."""
+        value = cast.outputs[0]
+        assert cast.graph is not None
+        name = self._names.fresh(f"{cast.name}/apart")
+        result = ir.Value(name=self._names.fresh(f"{name}_output"), type=value.type, shape=value.shape)
+        for user, position in list(value.uses()):
+            user.replace_input_with(position, result)
+        copy = ir.node("Concat", [value], {"axis": 0}, outputs=[result], name=name)
+        inherit_origin(copy, cast)
+        cast.graph.insert_after(cast, copy)
+
     def _drop_replaced_constants(self) -> None:
         for (_, value, _), copy in self._copies.items():
             if _is_constant(value) and not value.uses() and not value.is_graph_output():
                 assert value.graph is not None and value.name is not None
                 value.graph.initializers.pop(value.name)
                 copy.name = value.name
+
+
+def _would_be_fused_wrongly(node: ir.Node) -> bool:
+    """ONNX Runtime 1.32 swallows a narrowing Cast into the LayerNorm after it, and then fails to load."""
+    if node.op_type != "Cast" or node.outputs[0].dtype != FLOAT16 or node.inputs[0] is None:
+        return False
+    readers = {reader.op_type for reader in node.outputs[0].consumers()}
+    return node.inputs[0].dtype != FLOAT16 and readers >= {"ReduceMean", "Sub"}
 
 
 def _is_constant(value: ir.Value) -> bool:

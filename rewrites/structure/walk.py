@@ -20,10 +20,11 @@ MOVING_OPS = frozenset(
     }
 )
 SHAPE_OPS = frozenset({"Shape", "Size"})
+_FLOAT_TYPES = frozenset(dtype for dtype in ir.DataType if dtype.is_floating_point())
 
 
 def is_float(value: ir.Value | None) -> bool:
-    return value is not None and value.dtype is not None and value.dtype.is_floating_point()
+    return value is not None and value.dtype in _FLOAT_TYPES
 
 
 def is_constant(value: ir.Value) -> bool:

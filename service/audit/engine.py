@@ -114,7 +114,7 @@ class _Audit:
             # These were found in a candidate; the original is not at fault.
             fixer.device_findings.clear()
         found += fixer.device_findings + self._targets.integer_findings(subject.plain)
-        found = findings.in_order([*found, *findings.output_findings(study, stress)], study)
+        found = findings.in_order([*found, *findings.output_findings(study, deciding, stress)], study)
         add_diagrams(found, subject, fixed_graph)
         if options.reproducers:
             errors += [(finding, samples[0]) for finding in fixer.device_findings]
@@ -130,7 +130,9 @@ class _Audit:
             created_at=datetime.now(UTC),
             duration_s=time.monotonic() - self._started,
             verdict=outcome,
-            summary=verdict.summarise(outcome, deciding, found, fixed),
+            summary=verdict.summarise(
+                outcome, deciding, found, None if options.rewrites == "none" else fixed
+            ),
             basis=verdict.basis(sample_infos, deciding, stress),
             precision=options.precision,
             tolerance=options.tolerance,

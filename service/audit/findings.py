@@ -7,7 +7,7 @@ from halfcheck.service.audit.diagnosis.risks import find_risks
 from halfcheck.service.audit.diagnosis.suspects import Evidence
 from halfcheck.service.audit.diagnosis.wording import describe, describe_outputs
 from halfcheck.service.audit.report.findings import Finding
-from halfcheck.service.audit.report.runs import StressResult
+from halfcheck.service.audit.report.runs import Run, StressResult
 from halfcheck.service.audit.sample import Sample
 from halfcheck.service.audit.study import Study
 
@@ -55,7 +55,9 @@ def _unsupported(study: Study) -> Iterator[Finding]:
         )
 
 
-def output_findings(study: Study, stress: Sequence[StressResult]) -> Iterator[Finding]:
+def output_findings(
+    study: Study, deciding: Sequence[Run], stress: Sequence[StressResult]
+) -> Iterator[Finding]:
     """Risks that show at an output and belong to no one node. They go by the node that gives the output."""
     subject = study.subject
     producers = {v.name: (v.producer(), v) for v in subject.upload.graph.outputs}
@@ -81,6 +83,11 @@ def output_findings(study: Study, stress: Sequence[StressResult]) -> Iterator[Fi
             yield at_output(
                 output.name, "rounding_flip", message, "Lower the tolerance if every value must agree."
             )
+    for run in deciding:
+        if run.evidence == "not_run":
+            remedy = "Use the fixed model if it runs there, or check the provider's installation."
+            refusal = at_output(None, "device_refusal", run.note or "The device did not run.", remedy)
+            yield refusal.model_copy(update={"device": run.device, "evidence": "not_run"})
     for result in stress:
         if result.graph == "rewritten" and result.passed is False:
             message = (

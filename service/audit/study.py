@@ -7,7 +7,7 @@ import numpy as np
 
 from halfcheck.gpu.runtime import RunError
 from halfcheck.gpu.simulate import Outputs
-from halfcheck.gpu.survey import Survey
+from halfcheck.gpu.survey import Size, Survey
 from halfcheck.gpu.twin import Measurement, run_twin
 from halfcheck.rewrites.provenance import origin
 from halfcheck.service.audit import metrics
@@ -68,8 +68,14 @@ class Study:
         self.observations.append(observation)
         self.measurement.absorb(twin.measurement)
         self.investigation.examine(sample, twin)
-        if not held_out:
+        if held_out:
+            return
+        if not subject.arrived_in_fp32 or len(subject.simulator.program.steps) > 1:
             self.admit(observation)
+            return
+        # The twin has seen all that a survey would: the Casts cover the inputs, and there is no loop body.
+        for value, measure in twin.measurement.tensors.items():
+            self.survey.record(subject.tensor_name(value), Size(measure.range.peak, measure.typical))
 
     def admit(self, observation: Observation) -> None:
         """Let the plan see a sample."""

@@ -41,9 +41,9 @@ def wide_range(generator, size):
     return (generator.choice([-1, 1], size) * 2.0 ** generator.uniform(-28, 18, size)).astype(np.float32)
 
 
-def whole(model, feeds):
+def whole(model, feeds, optimize=False):
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
-    return cpu_session(ir.to_proto(model).SerializeToString(), optimize=False).run(None, feeds)
+    return cpu_session(ir.to_proto(model).SerializeToString(), optimize=optimize).run(None, feeds)
 
 
 @pytest.mark.parametrize("size", [100, 50_000])
@@ -98,6 +98,9 @@ AWKWARD = {
     "resize_scales": """g (float[4, 6] x) => (float[A, B] y) { s = Mul(pair, two) y = Resize(x, "", s) }""",
     "range": """g (float[4, 6] x) => (float[4, 6] y) { n = Mul(two, three) r = Range(zero, n, one)
             y = Add(x, r) }""",
+    "starts_with_a_norm": """g (float[4, 6] x) => (float[4, 6] y) {
+        m = ReduceMean(x, second_axis) d = Sub(x, m) p = Pow(d, two) v = ReduceMean(p, second_axis)
+        e = Add(v, one) r = Sqrt(e) n = Div(d, r) g = Mul(n, gain) y = Add(g, gain) }""",
     "filled": """g (float[4, 6] x) => (float[4, 6] y) { s = Shape(x) z = ConstantOfShape(s)
             y = Add(x, z) }""",
     "outputs_reused": """g (float[4, 6] x) => (float[4, 6] a, float[4, 6] b, float[2] pair) {
@@ -123,7 +126,9 @@ AWKWARD = {
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_graphs_convert_check_load_and_agree(prepared, name):
     constants = {"zero": 0.0, "one": 1.0, "two": 2.0, "three": 3.0, "pair": np.float32([1, 1.5])}
-    model = prepared(AWKWARD[name], second_axis=np.array([1]), yes=np.array(True), **constants)
+    model = prepared(
+        AWKWARD[name], second_axis=np.array([1]), yes=np.array(True), gain=normal(6), **constants
+    )
     feeds = {"x": normal(4, 6)}
     half = to_fp16(model)
     ports = [[(v.name, v.dtype) for v in (*m.graph.inputs, *m.graph.outputs)] for m in (model, half)]
@@ -133,7 +138,7 @@ def test_awkward_graphs_convert_check_load_and_agree(prepared, name):
         whole(model, feeds),
         run_reference(half, feeds).values(),
         simulate(half, feeds).values(),
-        whole(half, feeds),
+        whole(half, feeds, optimize=True),
     )
     for expected, reference, simulated, loaded in zip(*runs, strict=True):
         np.testing.assert_array_equal(reference, expected)

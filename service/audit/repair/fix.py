@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.gpu.twin import Measurement, run_twin
+from halfcheck.gpu.weights import narrow_quickly, release_rounded
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.rule import Rule
 from halfcheck.rewrites.structure.walk import names
@@ -58,7 +59,7 @@ class Fixer:
         """Exactly these rules and the plain conversion. The file is written whether or not it holds."""
         subject = self._subject
         if not rules:
-            return self._verify(self._unchanged(), keep_unverified=True)
+            return self._verify(self._unchanged())
         rewritten = apply_named(subject, rules, [o.sample for o in self._study.observations[:1]])
         wide = rewritten.model
         half = subject.convert(
@@ -105,6 +106,8 @@ class Fixer:
         device_runs = self._targets.runs("rewritten", "fp32", candidate.wide, widened, judge)
         device_runs += self._targets.runs("rewritten", "fp16", candidate.half, samples, judge)
         with self._scratch_file() as path:
+            release_rounded(subject.plain, candidate.half)
+            narrow_quickly(candidate.half)
             save_model(candidate.half, path)
             verification = verify_file(path, subject, observations)
             checks = verification.checks + [device_check(run) for run in device_runs if decides(run)]

@@ -1,0 +1,34 @@
+"""Readies a converted model's weights for saving."""
+
+from functools import partial
+
+import onnx_ir as ir
+
+from halfcheck.gpu.formats import FP16, to_float16
+from halfcheck.gpu.kernels import EXACT_KEY, exact_source
+
+
+def _weights(model: ir.Model) -> list[tuple[ir.Value, ir.TensorProtocol]]:
+    values = (value for graph in model.graphs() for value in graph.initializers.values())
+    return [(value, value.const_value) for value in values if value.const_value is not None]
+
+
+def release_rounded(*models: ir.Model) -> None:
+    """Free the rounded copies that the simulator keeps between runs."""
+    for model in models:
+        for _, tensor in _weights(model):
+            exact_source(tensor).meta.pop(FP16.name, None)
+
+
+def narrow_quickly(model: ir.Model) -> None:
+    """Have ONNX Runtime do the pending roundings to fp16: the same bits as numpy's, several times faster."""
+
+    def narrow(source: ir.TensorProtocol) -> ir.TensorProtocol:
+        return ir.Tensor(to_float16(source.numpy()))
+
+    for value, tensor in _weights(model):
+        source = exact_source(tensor)
+        if (source.dtype, tensor.dtype) == (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+            shape = ir.Shape(tensor.shape.numpy())
+            value.const_value = ir.LazyTensor(partial(narrow, source), tensor.dtype, shape, name=tensor.name)
+            value.const_value.meta[EXACT_KEY] = source
