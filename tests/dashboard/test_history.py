@@ -64,5 +64,8 @@ def test_the_trend_plots_each_verdict_and_an_infinite_error(page, site, safe, re
     assert heights["Safe"] < safe.tolerance < heights["Repaired"] < heights["Unsafe"] < math.inf
     expect(page.locator("tbody .badge")).to_have_text(["Safe", "Repaired", "Unsafe"])
 
-    page.locator("#trend-plot .point").first.click(force=True, delay=100)
+    point = page.locator("#trend-plot .point").first
+    point.hover(force=True)
+    expect(page.locator(".hovertext")).to_contain_text("Safe")
+    point.click(force=True)
     expect(page).to_have_url(f"{site.url}/audits/{latest}")

@@ -29,7 +29,7 @@ def test_the_chosen_options_reach_the_audit(page, site):
 
     page.set_input_files("[name=model]", MODEL)
     page.get_by_text("Devices, rules and tolerance").click()
-    expect(page.get_by_label("CUDA No driver.")).to_be_disabled()
+    expect(page.get_by_label("CUDA Unavailable: No driver.")).to_be_disabled()
     page.get_by_label("WebGPU llvmpipe (software adapter)").check()
     page.get_by_label("Predict CUDA").check()
     page.get_by_label("Only the rules I pick").check()

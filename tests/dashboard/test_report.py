@@ -35,6 +35,15 @@ def test_the_plots_show_the_overflow_and_its_repair(page, site, repaired):
     expect(page.locator(".modebar-btn, .plot a")).to_have_count(0)
 
 
+def test_clicking_a_point_chooses_its_tensor(page, site, repaired):
+    site.open_report(page, repaired)
+    point = page.locator("#range-original .point").first
+    point.hover(force=True)
+    expect(page.locator("#range-original .hovertext")).to_be_visible()
+    point.click(force=True)
+    expect(page.get_by_label("Magnitudes in one tensor")).to_have_value(repaired.tensors[0].name)
+
+
 def test_tensors_and_nodes_by_keyboard(page, site, repaired):
     site.open_report(page, repaired)
     tab_to(page, page.get_by_label("Magnitudes in one tensor"))
@@ -72,7 +81,8 @@ def test_the_table_pages_and_the_csv_holds_every_match(page, site, repaired):
 
 def test_each_verdict_offers_only_what_exists(page, site, safe, unsafe):
     site.open_report(page, safe)
-    expect(page.locator("#verdict .badge")).to_have_text("Safe")
+    expect(page.locator("#verdict .badge").first).to_have_text("Safe")
+    expect(page.get_by_text("On generated inputs only")).to_be_visible()
     expect(page.get_by_role("link", name="Download fp16 model")).to_be_visible()
     expect(page.locator(".culprits")).to_have_count(0)
 

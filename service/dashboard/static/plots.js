@@ -33,43 +33,45 @@ function errorScale(errors, tolerance) {
   return logScale(low, high, { step: 1, top: worst < 10 ** high ? "∞" : "≥" });
 }
 
-// A line across the whole plot, at `value` on a log axis. `before` puts its label on the side of smaller values.
-function limitLine(axis, value, text, { dash = "dash", before = false, atEnd = false } = {}) {
+// A line across the whole plot at `value` on a log axis. `label` places its text, as a Plotly annotation.
+function limitLine(axis, value, text, label, dash = "dash") {
   const other = axis === "y" ? "x" : "y";
+  const across = { [`${other}ref`]: "paper" };
   return {
     shape: {
+      ...across,
       type: "line",
       [`${axis}0`]: value,
       [`${axis}1`]: value,
-      [`${other}ref`]: "paper",
       [`${other}0`]: 0,
       [`${other}1`]: 1,
       line: { color: colour("muted"), width: 1, dash },
     },
     annotation: {
+      ...across,
       text,
       [axis]: Math.log10(value),
-      [`${other}ref`]: "paper",
-      [other]: axis === "x" || atEnd ? 1 : 0,
-      xanchor: atEnd || (axis === "x" && before) ? "right" : "left",
-      yanchor: axis === "y" && !before ? "bottom" : "top",
+      [other]: 1,
       showarrow: false,
       bgcolor: colour("surface"),
       opacity: 0.9,
       font: { size: 11, color: colour("text") },
+      ...label,
     },
   };
 }
 
+const ABOVE_LINE = { xanchor: "right", yanchor: "bottom" };
+
 // `onPick` gets the customdata of a clicked point.
-async function drawPlot(plot, traces, { xaxis, yaxis, limits = [], onPick }) {
+async function drawPlot(plot, traces, { xaxis, yaxis, limits = [], rightMargin = 8, onPick }) {
   const isNew = !plot.on;
   const axis = { gridcolor: colour("grid"), linecolor: colour("line"), zeroline: false, ticklabelstandoff: 4 };
   await Plotly.react(
     plot,
     traces,
     {
-      margin: { l: 56, r: 8, t: 30, b: 44 },
+      margin: { l: 56, r: rightMargin, t: 30, b: 44 },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       font: { family: getComputedStyle(plot).fontFamily, size: 12, color: colour("muted") },

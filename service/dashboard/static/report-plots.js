@@ -12,8 +12,9 @@
   const few = report.original.length < 60;
   let chosen = report.blamed_tensors.map(find).find(Boolean) ?? report.original.reduce((a, b) => (b.peak > a.peak ? b : a));
 
-  const heading = (t) => `${plainText(t.name.length > 70 ? `…${t.name.slice(-69)}` : t.name)}<br>${plainText(t.op_type)}, ${t.dtype}`;
-  const isWide = (t) => t.headroom === null;
+  const tail = (name, length) => (name.length > length ? `…${name.slice(1 - length)}` : name);
+  const heading = (t) => `${plainText(tail(t.name, 70))}<br>${plainText(t.op_type)}, ${t.dtype}`;
+  const staysInFp32 = (t) => t.headroom === null;
 
   function series(tensors, x, y, describe, style) {
     return {
@@ -26,9 +27,14 @@
     };
   }
 
-  function drawAlongGraph(id, traces, count, layout) {
+  function drawAlongGraph(id, traces, tensors, layout) {
+    const count = tensors.length;
     const title = { text: "Tensor, in graph order", standoff: 6, font: { size: 12 } };
     const xaxis = { title, range: [0.5 - count * 0.005, count * 1.005 + 0.5], tickformat: ",d", dtick: count < 10 ? 1 : undefined };
+    if (byId(id).clientWidth > 80 * count) {
+      const names = tensors.map((t) => plainText(tail(t.name, 11)));
+      Object.assign(xaxis, { tickvals: tensors.map((t) => t.position), ticktext: names, tickangle: 0, tickfont: { size: 10 } });
+    }
     return drawPlot(byId(id), traces, { xaxis, onPick: reveal, ...layout });
   }
 
@@ -49,39 +55,43 @@
         hoverinfo: "skip",
       },
       peaks(tensors, { name: "Largest", mode: few ? "markers" : "lines", line: { color: colour(graph), width: 1, shape: "hvh" }, marker: { color: colour(graph), size: 10 } }),
-      peaks(beyond.filter((t) => !isWide(t)), { name: `Overflows ${precision}`, mode: "markers", marker: { color: colour("bad"), symbol: "triangle-up", size: few ? 14 : 8 } }),
-      peaks(beyond.filter(isWide), { name: "Large, but held in fp32", mode: "markers", marker: { color: colour("good"), symbol: "diamond-open", size: few ? 14 : 7 } }),
+      peaks(beyond.filter((t) => !staysInFp32(t)), { name: `Overflows ${precision}`, mode: "markers", marker: { color: colour("bad"), symbol: "triangle-up", size: few ? 14 : 8 } }),
+      peaks(beyond.filter(staysInFp32), { name: "Large, but held in fp32", mode: "markers", marker: { color: colour("good"), symbol: "diamond-open", size: few ? 14 : 7 } }),
     ];
-    return drawAlongGraph(`range-${graph}`, traces, report[graph].length, {
+    // Where there is room, the limits are named beside the plot and cover nothing.
+    const isRoomy = plotWidth > 700;
+    const label = isRoomy ? { xanchor: "left" } : { x: 0, xanchor: "left", yanchor: "bottom" };
+    return drawAlongGraph(`range-${graph}`, traces, report[graph], {
+      rightMargin: isRoomy ? 140 : undefined,
       yaxis: ranges.axis,
       limits: [
-        limitLine("y", limits.largest, `${precision} largest: ${formatNumber(limits.largest)}`),
-        limitLine("y", limits.normal, `smallest normal: ${formatNumber(limits.normal)}`, { dash: "dot" }),
-        limitLine("y", limits.smallest, `smallest: ${formatNumber(limits.smallest)}`, { before: true }),
+        limitLine("y", limits.largest, `${precision} largest: ${formatNumber(limits.largest)}`, label),
+        limitLine("y", limits.normal, `smallest normal: ${formatNumber(limits.normal)}`, label, "dot"),
+        limitLine("y", limits.smallest, `smallest: ${formatNumber(limits.smallest)}`, isRoomy ? label : { ...label, yanchor: "top" }),
       ],
     });
   }
 
   function drawError() {
     const scale = errorScale([...report.original, ...report.rewritten].map((t) => t.error), report.tolerance);
-    const mode = few ? "lines+markers" : "lines";
+    const [mode, width] = few ? ["lines+markers", 1.5] : ["lines", 1];
     const errors = (tensors, x, style) =>
       series(tensors, x, (t) => scale.place(t.error), (t) => `error ${formatNumber(t.error)}`, { mode, ...style });
     // The rewritten graph is drawn at the tensors that it shares with the original, so the lines compare.
     const twins = report.original.map((t) => named.rewritten?.get(t.name)).filter(Boolean);
     const culprits = report.original.filter((t) => !(t.own_error <= report.tolerance));
     const traces = [
-      errors(report.original, (t) => t.position, { name: "Original", line: { color: colour("original"), width: 1.5 }, marker: { symbol: "square" } }),
-      errors(twins, (t) => named.original.get(t.name).position, { name: "Rewritten", line: { color: colour("rewritten"), width: 1.5, dash: "2px,2px" } }),
+      errors(report.original, (t) => t.position, { name: "Original", line: { color: colour("original"), width }, marker: { symbol: "square" } }),
+      errors(twins, (t) => named.original.get(t.name).position, { name: "Rewritten", line: { color: colour("rewritten"), width, dash: "2px,2px" } }),
       series(culprits, (t) => t.position, (t) => scale.place(t.own_error), (t) => `own error ${formatNumber(t.own_error)}`, {
         name: "Node's own error",
         mode: "markers",
         marker: { color: colour("bad"), symbol: "triangle-up", size: few ? 12 : 7 },
       }),
     ];
-    return drawAlongGraph("error-plot", traces, report.original.length, {
+    return drawAlongGraph("error-plot", traces, report.original, {
       yaxis: scale.axis,
-      limits: [limitLine("y", report.tolerance, `tolerance: ${formatNumber(report.tolerance)}`, { atEnd: true })],
+      limits: [limitLine("y", report.tolerance, `tolerance: ${formatNumber(report.tolerance)}`, ABOVE_LINE)],
     });
   }
 
@@ -117,8 +127,8 @@
       // A log scale, because the few outliers that overflow would vanish on a linear one.
       yaxis: { type: "log", range: [-5.5, 0.5], fixedrange: true, tickvals: [1, 1e-2, 1e-4], ticktext: ["100%", "1%", "0.01%"] },
       limits: precision !== "fp16" ? [] : [
-        limitLine("x", limits.largest, "fp16 largest", { before: true }),
-        limitLine("x", limits.smallest, "fp16 smallest"),
+        limitLine("x", limits.largest, "fp16 largest", { xanchor: "right", yanchor: "top" }),
+        limitLine("x", limits.smallest, "fp16 smallest", { xanchor: "left", yanchor: "top" }),
       ],
     });
   }

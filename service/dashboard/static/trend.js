@@ -35,7 +35,7 @@
     return drawPlot(byId("trend-plot"), [line, ...markers], {
       xaxis: { type: "date" },
       yaxis: scale.axis,
-      limits: [limitLine("y", tolerance, `latest tolerance: ${formatNumber(tolerance)}`)],
+      limits: [limitLine("y", tolerance, `latest tolerance: ${formatNumber(tolerance)}`, ABOVE_LINE)],
       onPick: (id) => location.assign(`/audits/${id}`),
     });
   });
