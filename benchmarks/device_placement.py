@@ -21,7 +21,7 @@ from halfcheck.gpu.providers.process import DeviceProcess
 from halfcheck.rewrites.convert import to_fp16
 from halfcheck.service.audit.loading import load_model
 
-HEADER = "| Model | Nodes | Agree | Agree, of those that run | Copies: real, predicted | Fused norms: real, predicted |"
+HEADER = "| Model | Nodes | Agree | Of those that run | Copies: real, predicted | Fused norms: likewise |"
 
 
 def fate(site: Site) -> str:
@@ -41,7 +41,7 @@ def row(process: DeviceProcess, path: Path) -> str:
     fates = [(fate(site), fate(predicted.sites[name])) for name, site in real.sites.items()]
     running = [pair for pair in fates if pair[0] != "dropped"]
     agree, agree_running = (sum(a == b for a, b in pairs) / len(pairs) for pairs in (fates, running))
-    norms = sum(each.name.endswith("LayerNormFusion/") for each in execution.trace.kernels)
+    norms = sum("LayerNormFusion" in each.name for each in execution.trace.kernels)
     matches = fusions.rms_norms(model) if provider.name == "cuda" else fusions.layer_norms(model)
     cells = [path.parent.name, len(fates), f"{agree:.1%}", f"{agree_running:.1%}"]
     cells += [f"{len(real.transfers)}, {len(predicted.transfers)}", f"{norms}, {len(matches)}"]

@@ -138,7 +138,7 @@ def _cases(probe: Probe) -> list[tuple[int, ...]]:
 
 def _combined(trials: list[_Trial]) -> tuple[ir.Model, dict[str, Any]]:
     graph = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET}, name="integer_probes")
-    feeds = {}
+    feeds: dict[str, Any] = {}
     for trial in trials:
         arrays, attributes = trial.arguments()
         named: Mapping[str, Array] = {f"{trial.name}_{i}": np.array(each) for i, each in enumerate(arrays)}

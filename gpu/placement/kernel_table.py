@@ -77,4 +77,5 @@ def _type_name(kind: ir.TypeProtocol, *, nested: bool = False) -> str:
     if isinstance(kind, ir.SequenceType | ir.OptionalType):
         container = "seq" if isinstance(kind, ir.SequenceType) else "optional"
         return f"{container}({_type_name(kind.elem_type, nested=True)})"
-    return f"tensor({kind.dtype.name.lower()})" if nested else kind.dtype.name.lower()
+    name = str(kind.dtype).lower()
+    return f"tensor({name})" if nested else name

@@ -94,7 +94,7 @@ class Simplified:
     def _is_axis_of(self, size: ir.Value, data: ir.Value | None, axis: int) -> bool:
         source: ir.Value | None = size
         for op_type in ("Unsqueeze", "Gather", "Shape"):
-            node = source and source.producer()
+            node = source.producer() if source is not None else None
             if node is None or node.op_type != op_type:
                 return False
             source, *others = self.inputs(node)
@@ -102,7 +102,9 @@ class Simplified:
                 return False
         if source is data:
             return True
-        dims = [value.shape[axis] for value in (source, data) if value and len(value.shape or ()) > axis]
+        dims = [
+            value.shape[axis] for value in (source, data) if value and value.shape and len(value.shape) > axis
+        ]
         return len(dims) == 2 and dims[0] == dims[1] and str(dims[0]) != "None"
 
     def _find_unread(self, nodes: list[ir.Node]) -> None:

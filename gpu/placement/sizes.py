@@ -13,21 +13,22 @@ from halfcheck.gpu.simulate import Simulator
 
 
 class Sizes:
-    """Taken from shape inference. The graph is run only when that leaves a matrix product's size open."""
+    """Taken from shape inference. The graph is run only when that leaves a size open that matters."""
 
     def __init__(self, model: ir.Model, feeds: Mapping[str, Any]) -> None:
+        self._model, self._feeds = model, feeds
         self._observed: dict[ir.Value | None, Sequence[int]] = {}
+        self._has_run = False
         self._bound: dict[str, int] = {}
         for value in model.graph.inputs:
             given = getattr(feeds.get(value.name or ""), "shape", ())
             for dim, size in zip(value.shape or (), given, strict=False):
                 if isinstance(dim, ir.SymbolicDim) and dim.value:
                     self._bound[dim.value] = size
-        self._sizes: dict[str | None, int | None] = {None: None, **self._bound}
+        self._sizes: dict[str, int | None] = dict(self._bound)
         products = (node for node in model.graph.all_nodes() if node.op_type in MATMUL_OPS)
         if any(self.shape(value) is None for node in products for value in (*node.inputs[:2], *node.outputs)):
-            with suppress(RunError):
-                Simulator(model).reference(feeds, self._observe)
+            self._run_once()
 
     def shape(self, value: ir.Value | None) -> Sequence[int] | None:
         if value in self._observed:
@@ -39,6 +40,8 @@ class Sizes:
         return known if len(known) == len(sizes) else None
 
     def bytes(self, value: ir.Value | None) -> int | None:
+        if value is not None and self.shape(value) is None:
+            self._run_once()
         shape = self.shape(value)
         if value is None or shape is None or value.dtype is None or value.dtype == ir.DataType.STRING:
             return None
@@ -48,6 +51,8 @@ class Sizes:
         return node_flops(node, list(map(self.shape, node.inputs)), list(map(self.shape, node.outputs)))
 
     def _size(self, dim: ir.SymbolicDim) -> int | None:
+        if dim.value is None:
+            return None
         if dim.value not in self._sizes:
             self._sizes[dim.value] = None
             # A dimension's name is free text, which need not parse as an expression.
@@ -55,6 +60,12 @@ class Sizes:
                 size = dim.evaluate(self._bound)
                 self._sizes[dim.value] = size if isinstance(size, int) else None
         return self._sizes[dim.value]
+
+    def _run_once(self) -> None:
+        if not self._has_run:
+            self._has_run = True
+            with suppress(RunError):
+                Simulator(self._model).reference(self._feeds, self._observe)
 
     def _observe(self, node: ir.Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         for value, array in zip((*node.inputs, *node.outputs), (*inputs, *outputs), strict=False):

@@ -10,6 +10,8 @@ from halfcheck.gpu.placement import roles
 
 Match = list[ir.Node]
 
+_LAYER_NORM_OPSET = 17
+
 
 def layer_norms(model: ir.Model) -> list[Match]:
     found = []
@@ -19,11 +21,12 @@ def layer_norms(model: ir.Model) -> list[Match]:
         shift = _only_reader(core[-1], "Add")
         if centre and mean and shift and core[-2].op_type == "Div" and mean.inputs[0] is centre.inputs[0]:
             found.append([mean, centre, *core, shift])
-    return found
+    fused_early = model.opset_imports.get("", 0) >= _LAYER_NORM_OPSET
+    return [match for match in found if fused_early or not _follows_transpose(match)]
 
 
 def rms_norms(model: ir.Model) -> list[Match]:
-    return _normalisers(model)
+    return [match for match in _normalisers(model) if not _follows_transpose(match)]
 
 
 def inner_nodes(matches: list[Match]) -> set[str]:
@@ -40,6 +43,12 @@ def folds_into_conv(norm: ir.Node) -> bool:
     )
 
 
+def _follows_transpose(match: Match) -> bool:
+    """The optimiser moves a Transpose through the norm before the late fusions, which then miss it."""
+    first = _producer(match[0].inputs[0], "Sub") or match[0]
+    return _producer(first.inputs[0], "Transpose") is not None
+
+
 def _normalisers(model: ir.Model) -> list[Match]:
     """x / sqrt(mean(x^2) + epsilon) * scale, also as x * (1 / sqrt(...)) * scale."""
     found = []
@@ -48,6 +57,9 @@ def _normalisers(model: ir.Model) -> list[Match]:
             continue
         chain = [square]
         if not all(_extend(chain, op_type) for op_type in ("ReduceMean", "Add", "Sqrt", "Div")):
+            continue
+        # An epsilon that rounds to zero is optimised away, and the pattern with it.
+        if 0 in map(_scalar, chain[2].inputs):
             continue
         if _scalar(chain[-1].inputs[0]) == 1 and not _extend(chain, "Mul"):
             continue

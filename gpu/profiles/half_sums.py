@@ -66,7 +66,10 @@ def _fit(ideal: Array, exact: Array, scale: Array) -> tuple[float, float]:
     if not ideal.any():
         return 1.0, 0.0
     gain = float(ideal @ exact / (ideal @ ideal))
-    return gain, float(np.sqrt(np.mean((exact - gain * ideal) ** 2)))
+    spread = float(np.sqrt(np.mean((exact - gain * ideal) ** 2)))
+    # A gain that is mere sampling error would shift every entry alike, which no later mean cancels.
+    is_real = abs(gain - 1) > 3 * spread / np.linalg.norm(ideal)
+    return gain if is_real else 1.0, spread
 
 
 def _may_overflow(left: Array, right: Array, limit: int) -> Array:

@@ -84,7 +84,7 @@ def _windows(node: ir.Node, image: Array, kernel: Sequence[int], padding: float 
         image, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)], constant_values=padding
     )
     spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
-    view = sliding_window_view(padded, spans, tuple(range(2, 2 + rank)))  # type: ignore[call-overload]
+    view: Any = sliding_window_view(padded, spans, tuple(range(2, 2 + rank)))
     windows: Array = view[(..., *(slice(None, None, step) for step in (*strides, *dilations)))]
     return windows
 
@@ -118,7 +118,7 @@ def _average_pool(node: ir.Node, inputs: Inputs) -> Array | None:
         return None
     terms, counts = (each.reshape(*each.shape[: image.ndim], -1) for each in (windows, counted))
     total = workgroup_sum(terms, _POOL_THREADS if terms.shape[-1] >= _POOL_THREADS else 1)
-    return total / _half(counts.sum(axis=-1))  # type: ignore[no-any-return]
+    return total / _half(counts.sum(axis=-1))
 
 
 def _reduce(node: ir.Node, inputs: Inputs) -> Array | None:
@@ -146,7 +146,7 @@ def _softmax(node: ir.Node, inputs: Inputs) -> Array | None:
     if node.attributes.get_int("axis", -1 if scores.ndim == 2 else 0) not in (-1, scores.ndim - 1):
         return None
     powers = FP16.round(np.exp(FP16.round(scores - scores.max(axis=-1, keepdims=True))))
-    return powers / workgroup_sum(powers, 256)[..., None]  # type: ignore[no-any-return]
+    return powers / workgroup_sum(powers, 256)[..., None]
 
 
 def _cumsum(node: ir.Node, inputs: Inputs) -> Array | None:

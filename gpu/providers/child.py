@@ -54,11 +54,11 @@ def _requests_while_parent_lives() -> "queue.SimpleQueue[str]":
 
 
 def _execute(
-    session: DeviceSession, model: str, samples: list[str], half: bool, traced: bool, timed: bool
+    session: DeviceSession, model: str, samples: list[str], traced: bool, timed: bool, **options: bool
 ) -> dict[str, Any]:
     reply: dict[str, Any] = {}
     try:
-        session.open(Path(model), half=half, traced=traced)
+        session.open(Path(model), traced=traced, **options)
         for sample in map(Path, samples):
             feeds = read_values(sample)
             write_values(sample.with_suffix(".out.npz"), session.run(feeds))

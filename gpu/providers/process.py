@@ -81,6 +81,9 @@ class DeviceProcess:
             for sample, values in zip(samples, feeds, strict=True):
                 write_values(sample, values)
             request = {"model": path, "samples": samples, "half": half, "traced": traced, "timed": timed}
+            # A profile has a record for every node of every trip of a loop, which can take gigabytes.
+            loops = any(node.op_type in {"Loop", "Scan"} for node in model.graph.all_nodes())
+            request["profiled"] = traced and not loops
             try:
                 if self._child is None:
                     self._spawn()

@@ -29,11 +29,13 @@ class DeviceSession:
         self._quiet = ort.RunOptions()
         self._quiet.log_severity_level = log.FATAL
 
-    def open(self, model: Path, *, half: bool, traced: bool) -> None:
-        """With `traced`, the optimised graph and a profile are written beside `model`."""
+    def open(self, model: Path, *, half: bool, traced: bool = False, profiled: bool = False) -> None:
+        """`traced` writes the optimised graph beside `model`. `profiled` adds the sizes of copies."""
         options = ort.SessionOptions()
         severity = log.VERBOSE if traced else log.WARNING
         options.log_severity_level = severity
+        options.enable_profiling = profiled
+        options.profile_file_prefix = str(model.with_name("profile"))
         if traced:
             self._request_trace(options, model.parent)
         providers = self._provider.configure(options, half=half, tf32=self._tf32)
@@ -82,15 +84,14 @@ class DeviceSession:
 
     def _copied_bytes(self) -> dict[str, int]:
         copied: dict[str, int] = {}
-        for event in json.loads(Path(self._session.end_profiling()).read_bytes()):
+        profile = self._session.end_profiling()
+        for event in json.loads(Path(profile).read_bytes()) if profile else ():
             if event["args"].get("op_name", "").startswith("Memcpy"):
                 name = event["name"].removesuffix("_kernel_time")
                 copied[name] = copied.get(name, 0) + int(event["args"]["output_size"])
         return copied
 
     def _request_trace(self, options: ort.SessionOptions, folder: Path) -> None:
-        options.enable_profiling = True
-        options.profile_file_prefix = str(folder / "profile")
         if self._provider.compiles:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         else:

@@ -95,7 +95,8 @@ def test_a_right_runner_passes_every_probe_even_if_it_refuses_one():
 
 
 def test_webgpu_differs_only_in_a_sum_that_overflows(webgpu):
-    model = typed("""g (uint32[2] a, int32[2] b, int64[2] c) => (bool[2] p, int32[2] q, bool[2] r, int32[1] s) {
+    model = typed("""g (uint32[2] a, int32[2] b, int64[2] c) =>
+        (bool[2] p, int32[2] q, bool[2] r, int32[1] s) {
         [above] p = Greater(a, a)
         [double] q = Add(b, b)
         [same] r = Equal(c, c)

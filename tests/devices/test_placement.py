@@ -160,7 +160,10 @@ def test_cuda_is_predicted_from_its_own_table():
 
 @pytest.mark.parametrize("size", [3, 4])
 def test_lrn_is_on_the_cpu_before_the_rewrite_and_nothing_is_after(webgpu, run_audit, size):
-    graph = f"g (float[2, 4, 6, 6] x) => (float[2, 4, 6, 6] y) {{ [act] a = Relu(x) [lrn] y = LRN<size = {size}>(a) }}"
+    graph = f"""g (float[2, 4, 6, 6] x) => (float[2, 4, 6, 6] y) {{
+        [act] a = Relu(x)
+        [lrn] y = LRN<size = {size}>(a)
+    }}"""
     report = run_audit(typed(graph), IMAGE, devices=["webgpu"])
     before, after = run_of(report, "original"), run_of(report, "rewritten")
     # The CPU provider refuses an even size, so that original cannot run at all.
@@ -184,3 +187,23 @@ def test_the_webgpu_table_is_what_its_generator_writes(webgpu):
     script = "from benchmarks.kernel_tables import render; print(render('webgpu'), end='')"
     written = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
     assert written == (ROOT / "gpu" / "placement" / "tables" / "webgpu.json").read_text()
+
+
+def test_a_copy_inside_a_loop_has_the_size_of_one_trip(webgpu):
+    model = typed(
+        """g (float[2, 4, 6, 6] x) => (float[2, 4, 6, 6] y) {
+            [neg] n = Neg(x)
+            [repeat] z = Loop(trips, yes, n) <body = b (int64 i, bool go, float[2, 4, 6, 6] h) =>
+                (bool on, float[2, 4, 6, 6] next) {
+                    [keep] on = Identity(go)
+                    [lrn] l = LRN<size = 3>(h)
+                    [abs] next = Abs(l)
+                }>
+            [back] y = Neg(z)
+        }""",
+        trips=np.int64(3),
+        yes=np.array(True),
+    )
+    run = place(webgpu, model, IMAGE)
+    assert run.passed and on_cpu(run)["repeat"].reason == "WebGPU has no Loop kernel."
+    assert ("l", IMAGE["x"].nbytes) in {(each.tensor, each.bytes) for each in run.placement_summary.copies}

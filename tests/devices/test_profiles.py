@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -72,6 +74,21 @@ def test_webgpu_fuses_only_a_layer_norm(webgpu, name):
         == passed(predicted("webgpu", model, LARGE))
         == (name == "layer")
     )
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "opset", "fused"), [(1e-3, 17, True), (1e-3, 15, False), (1e-12, 17, False)]
+)
+def test_what_keeps_a_layer_norm_from_being_fused(webgpu, epsilon, opset, fused):
+    body = re.sub(r"ReduceMean\((\w), last\)", r"ReduceMean<axes = [-1]>(\1)", NORMS["layer"])
+    graph = f"""g (float[2, 4, 8] given) => (float[2, 4, 8] z) {{
+        [neg] n = Neg(given)
+        [turn] x = Transpose<perm = [0, 2, 1]>(n)
+        {body}
+        [back] z = Transpose<perm = [0, 2, 1]>(y)
+    }}"""
+    model = to_fp16(typed(graph, opset, two=2.0, eps=epsilon, w=np.float32([1, 2, 3, 4])))
+    assert passed(measured(webgpu, model, LARGE)) == passed(predicted("webgpu", model, LARGE)) == fused
 
 
 @pytest.mark.parametrize("name", NORMS)

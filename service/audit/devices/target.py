@@ -71,13 +71,11 @@ class MeasuredTarget(Target):
         timed = placed and bool(self.hardware)
         half, seeded = precision == "fp16", with_seeded_noise(model, feeds, self.seed)
         done = process.run(seeded, feeds, half=half, traced=placed and seeded is model, timed=timed)
-        # Placement is that of the user's graph, random nodes and all.
-        trace = (
-            process.run(model, [], half=half, traced=True).trace
-            if placed and seeded is not model
-            else done.trace
-        )
-        layout = trace and traced_layout(model, trace, self.provider.ort_name, self.table)
+        trace = done.trace
+        if placed and seeded is not model:
+            # Placement is that of the user's graph, random nodes and all.
+            trace = process.run(model, [], half=half, traced=True).trace
+        layout = traced_layout(model, trace, self.provider.ort_name, self.table) if trace else None
         return Outcome(done.outputs, layout, done.error, done.latency_ms)
 
     def close(self) -> None:
