@@ -58,7 +58,8 @@ class Job:
     inputs: Sequence[NamedUpload]
     settings: AuditSettings
     policy: dict[str, Any]
-    fixed_name: str
+    fixed_name: str | None
+    """None where the precision is not repaired."""
 
 
 class JobQueue:

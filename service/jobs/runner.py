@@ -48,9 +48,11 @@ class Runner:
         with suppress(_Stopping):
             if job := self._persist(lambda: self._backend.queue.claim(self._attempt)):
                 log.info("Audit %s: started", self._attempt.audit_id)
-                if not self._run_and_record(job):
+                # Only the attempt that counts keeps its files. An earlier one may have died storing some.
+                own = self._attempt.number
+                for number in range(1, own) if self._run_and_record(job) else [own]:
                     with suppress(*OUTAGES):
-                        self._backend.blobs.delete_folder(self._results)
+                        self._backend.blobs.delete_folder(results_prefix(self._attempt.audit_id, number))
 
     def hand_back(self) -> None:
         with suppress(_Stopping):
@@ -113,7 +115,7 @@ class Runner:
         options = AuditOptions(
             **job.settings.model_dump(),
             inputs=inputs,
-            fixed=results / "fixed" / job.fixed_name,
+            fixed=results / "fixed" / job.fixed_name if job.fixed_name else None,
             reproducers=results / "reproducers",
         )
         return {

@@ -54,7 +54,7 @@ def submit(
     check_layout([part.name for part in model], [part.name for part in inputs])
     graph = main_file([part.name for part in model])
     model = sorted(model, key=lambda part: part.name != graph)
-    fixed_name = PurePosixPath(safe_name(fixed_name or f"{PurePosixPath(graph).stem[:50]}.fp16.onnx")).name
+    fixed_name = _name_fixed_model(graph, fixed_name, settings)
     _check_rules(settings)
     queue = _choose_queue(settings, backend.workers.running())
     backend.queue.check_room()
@@ -75,6 +75,12 @@ def submit_example(backend: Backend) -> Audit:
     with tempfile.TemporaryDirectory(dir=backend.scratch.path) as folder:
         model, inputs = write_example(Path(folder))
         return submit(backend, [Part("example.onnx", model)], [Part.of(inputs)])
+
+
+def _name_fixed_model(graph: str, asked: str | None, settings: AuditSettings) -> str | None:
+    if asked:
+        return PurePosixPath(safe_name(asked)).name
+    return f"{PurePosixPath(graph).stem[:50]}.fp16.onnx" if settings.precision == "fp16" else None
 
 
 def _check_rules(settings: AuditSettings) -> None:

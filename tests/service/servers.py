@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import psycopg
+from obstore.store import S3Store
 
 from tests.service.harness import PATIENCE, clean_environment, wait_for
 
@@ -125,6 +126,10 @@ class S3:
 
     def new_url(self):
         return f"s3://{self.BUCKET}/{secrets.token_hex(4)}"
+
+    def open(self, url):
+        config = {name.lower(): value for name, value in self.env.items()}
+        return S3Store.from_url(url, config=config, client_options={"allow_http": True})
 
     def close(self):
         self.popen.kill()

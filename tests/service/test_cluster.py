@@ -45,11 +45,7 @@ def cluster(postgres, s3, tmp_path_factory):
             workers.append(Process(folder / "log", "worker", "--data-dir", folder, env=env))
             stack.callback(workers[-1].kill)
         server = stack.enter_context(running_server(tmp_path_factory.mktemp("server"), env=env))
-        config = {name.lower(): value for name, value in s3.env.items()}
-        bucket = S3Store.from_url(
-            env["HALFCHECK_STORAGE_URL"], config=config, client_options={"allow_http": True}
-        )
-        cluster = Cluster(server, workers, bucket)
+        cluster = Cluster(server, workers, s3.open(env["HALFCHECK_STORAGE_URL"]))
         cluster.wait_for_workers(2)
         yield cluster
 

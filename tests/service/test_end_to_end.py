@@ -123,6 +123,12 @@ def test_curl_sends_external_data_as_parts_or_in_a_zip(server, tmp_path):
         assert (ended["verdict"], ended["exit_status"]) == ("safe", 0)
 
 
+def test_a_bf16_audit_has_no_fixed_model(server, example):
+    done = server.wait_until(server.submit(*example, precision="bf16"), "done")
+    assert server.http.get(f"/api/v1/audits/{done['id']}/report").json()["precision"] == "bf16"
+    assert server.http.get(f"/api/v1/audits/{done['id']}/fixed-model").status_code == 404
+
+
 def test_a_model_cannot_read_the_files_around_its_own(server, example, tmp_path):
     path = models.save(models.harmless(), tmp_path / "m.onnx", external_data="m.data")
     model = onnx.load(path, load_external_data=False)

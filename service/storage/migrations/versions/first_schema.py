@@ -16,7 +16,7 @@ def upgrade() -> None:
         sa.Column("search_name", sa.Text, nullable=False),
         sa.Column("settings", sa.JSON, nullable=False),
         sa.Column("policy", sa.JSON, nullable=False),
-        sa.Column("fixed_name", sa.Text, nullable=False),
+        sa.Column("fixed_name", sa.Text),
         sa.Column("queue", sa.Text, nullable=False),
         sa.Column("attempt", sa.Integer, nullable=False),
         sa.Column("interruptions", sa.Integer, nullable=False),
