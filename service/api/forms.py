@@ -29,6 +29,8 @@ _MAX_FIELDS = 10_000
 _LARGEST_FIELD = 16 * 1024
 _LARGEST_POLICY = 10**6
 _LARGEST_BASELINE = 200 * 10**6
+_FORM_TYPES = ("multipart/form-data", "application/x-www-form-urlencoded", "")
+_NOT_A_FORM = "The body must be a multipart form, as curl -F sends."
 
 _Stored = Annotated[str, StringConstraints(pattern="^.+=[0-9a-f]{64}$")]
 _Assignment = Annotated[str, StringConstraints(pattern="^.+=.+$")]
@@ -135,8 +137,8 @@ class GateForm(_Form):
 @asynccontextmanager
 async def read_form(request: Request, kind: type[Form]) -> AsyncIterator[Form]:
     """The form, whose files are on disk until the block ends."""
-    if "json" in request.headers.get("content-type", "").partition(";")[0]:
-        raise UnusableInputError("Send a multipart form, as curl -F does, not JSON.")
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() not in _FORM_TYPES:
+        raise UnusableInputError(_NOT_A_FORM)
     async with request.form(
         max_files=_MAX_FILES, max_fields=_MAX_FIELDS, max_part_size=_LARGEST_FIELD
     ) as data:
@@ -161,8 +163,14 @@ def _filled(values: list[datastructures.UploadFile | str]) -> list[datastructure
 
 def _field(kind: type[_Form], name: str, values: list[datastructures.UploadFile | str]) -> object:
     if name not in kind.model_fields:
+        if not name.isprintable():
+            raise UnusableInputError(_NOT_A_FORM)
         close = get_close_matches(name, kind.model_fields, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else f"the fields are {', '.join(kind.model_fields)}."
+        hint = (
+            f"did you mean {close[0]!r}?"
+            if close
+            else f"the fields are {', '.join(sorted(kind.model_fields))}."
+        )
         raise UnusableInputError(f"There is no field {name[:80]!r}; {hint}")
     if get_origin(kind.model_fields[name].annotation) is list:
         return values

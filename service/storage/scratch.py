@@ -11,7 +11,8 @@ class Scratch:
     def __init__(self, data_dir: Path) -> None:
         self.id = secrets.token_hex(8)
         self.path = data_dir.absolute() / "scratch" / self.id
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)  # It will hold people's models.
+        self.path.parent.mkdir(exist_ok=True)
         # Locked before the folder exists, so that nobody takes the folder for abandoned.
         self._lock = _lock_of(self.path)
         self._lock.acquire()

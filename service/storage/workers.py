@@ -50,7 +50,7 @@ def why_unserved(queue: str, running: list[WorkerRow]) -> str | None:
         return "No running worker has a GPU."
     needed = queue.removeprefix("gpu:").split("+")
     reasons = (
-        f" On {worker.host}: {device['reason']}"
+        f" On {worker.host}: {device['reason'].rstrip('.')}."
         for worker in running
         for device in worker.devices
         if device["name"] in needed and device["reason"]

@@ -115,6 +115,12 @@ def test_bad_file_names_are_refused(api, names, cause):
     assert cause in refused(api.post(AUDITS, files=files), 422, "unusable_input")
 
 
+@pytest.mark.parametrize("kind", ["json", "octet-stream", "x-www-form-urlencoded"])
+def test_a_body_that_is_no_form_is_told_so(api, kind):
+    response = api.post(AUDITS, content=b"\x08\x0a=1", headers={"Content-Type": f"application/{kind}"})
+    assert "curl -F" in refused(response, 422, "unusable_input")
+
+
 def test_an_empty_file_is_refused_by_name(api):
     assert (
         refused(api.post(AUDITS, files={"model": ("m.onnx", b"")}), 422, "unusable_input")
@@ -228,6 +234,7 @@ def test_delete_removes_the_results_and_an_upload_once_no_audit_uses_it(api, bac
 def test_health_readiness_and_metrics(api, backend):
     store_queued(backend)
     add_worker(backend)
+    assert api.head("/healthz").is_success and api.head("/readyz").is_success
     assert api.get("/healthz").json() == {"status": "ok"}
     assert api.get("/readyz").json() == {"status": "ok", "workers": 1}
     api.get(f"{AUDITS}/absent")

@@ -20,12 +20,14 @@ class Readiness(Health):
     """How many are running. With none, audits are accepted and wait."""
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz")
 async def get_health() -> Health:
     """The process answers."""
     return Health()
 
 
+@router.head("/readyz", include_in_schema=False)
 @router.get("/readyz", responses=declared("unavailable"))
 def get_readiness(backend: BackendDep) -> Readiness:
     """The database and the file store answer too."""
