@@ -2,7 +2,7 @@
 
     python -m benchmarks.scaling [start-up] [nodes] [activations] [samples] [weights]
 
-The models are stacks of pre-norm residual blocks whose norms overflow, so each audit finds a fault and mends it.
+The models are stacks of residual blocks whose norms overflow, so each audit finds a fault and mends it.
 """
 
 import argparse

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import BF16, FP16, Array, Format, carried
-from halfcheck.gpu.interpreter import Lanes, Program
+from halfcheck.gpu.interpreter import Lanes, Machine, Program
 from halfcheck.gpu.kernels import Kernel, exact_source
 from halfcheck.gpu.runtime import RunError
 
@@ -39,11 +39,24 @@ IDEAL = Profile()
 
 @dataclass(frozen=True)
 class Isolation:
-    """Puts just some nodes in half precision, which shows the effect of their fault alone."""
+    """Gives some nodes one weakness of half precision, in a graph that is otherwise fp32.
+
+    With all three, a node would be blamed for an overflow that it only inherits, or for ordinary rounding.
+    """
 
     nodes: Collection[str]
-    overflow: bool = False
-    """Whether their results may overflow. When another kind of fault is on trial, that would frame it."""
+    weakness: Literal["overflow", "underflow", "digits"]
+
+    def apply(self, stored_as: Format | None, values: Any) -> Any:
+        if stored_as is None or values is None:
+            return values
+        if self.weakness == "digits":
+            return stored_as.round_digits(values)
+        rounded = stored_as.round(values)
+        lost = (
+            np.isinf(rounded) if self.weakness == "overflow" else np.abs(values) < stored_as.smallest_normal
+        )
+        return np.where(lost, rounded, values)
 
 
 class Simulator:
@@ -62,15 +75,15 @@ class Simulator:
 
     def reference(self, feeds: Feeds, observer: Observer | None = None) -> Outputs:
         """Run with nothing rounded."""
-        return self._run(_Machine(self, Isolation(()), IDEAL, observer), feeds)
+        return self._run(_WideMachine(self, None, observer), feeds)
 
     def run(self, feeds: Feeds, profile: Profile = IDEAL, observer: Observer | None = None) -> Outputs:
-        return self._run(_Machine(self, None, profile, observer), feeds)
+        return self._run(_HalfMachine(self, profile, observer), feeds)
 
     def attempt(self, feeds: Feeds, only: Isolation | None = None) -> Outputs | RunError:
         """A run whose failure is a result: rounding can push an index out of range or break a shape."""
         try:
-            return self._run(_Machine(self, only, IDEAL, None), feeds)
+            return self._run(_WideMachine(self, only, None), feeds) if only else self.run(feeds)
         except RunError as error:
             return error
 
@@ -78,7 +91,7 @@ class Simulator:
         """The nodes, among those run so far, that ONNX Runtime's CPU provider cannot run."""
         return [kernel.node for kernel in self.program.kernels if kernel.refused_by_runtime]
 
-    def _run(self, machine: "_Machine", feeds: Feeds) -> Outputs:
+    def _run(self, machine: Machine, feeds: Feeds) -> Outputs:
         return {name: lanes[0] for name, lanes in self.program.run(machine, feeds).items()}
 
     def format_of(self, value: ir.Value | None) -> Format | None:
@@ -122,39 +135,54 @@ class Simulator:
         return stored_as.round_digits(given)
 
 
-class _Machine:
-    def __init__(
-        self, simulator: Simulator, only: Isolation | None, profile: Profile, observer: Observer | None
-    ) -> None:
+class _HalfMachine:
+    def __init__(self, simulator: Simulator, profile: Profile, observer: Observer | None) -> None:
         self._simulator = simulator
-        self._only = only
         self._device_kernels = profile.kernels
         self._fused = frozenset(profile.fused_nodes(simulator.model))
         self._observer = observer
 
     def load(self, constant: ir.Value, reader: ir.Node | None) -> Lanes:
-        if self._only is None or (reader is not None and reader.name in self._only.nodes):
-            return (self._simulator.stored_constant(constant, reader),)
-        return (self._simulator.exact_constant(constant),)
+        return (self._simulator.stored_constant(constant, reader),)
 
     def execute(self, kernel: Kernel, inputs: Sequence[Lanes | None]) -> Sequence[Lanes]:
         node, simulator = kernel.node, self._simulator
         arrays = [lanes and lanes[0] for lanes in inputs]
-        if self._only is None:
-            device_kernel = self._device_kernels.get(node.op_type)
-            on_device = device_kernel and simulator.format_of(node.outputs[0]) and device_kernel(node, arrays)
-            results = on_device or kernel(arrays)
-            # Rearranged values are rounded already, unless a fusion left them wide.
-            if node.name not in self._fused and (self._fused or not kernel.rearranges):
-                results = simulator.store(node, results)
-        elif node.name in self._only.nodes:
-            exact = kernel(list(map(simulator.shorten, node.inputs, arrays)))
-            results = simulator.store(node, exact)
-            if not self._only.overflow:
-                pairs = zip(results, exact, strict=True)
-                results = [r if r is e else np.where(np.isinf(r), e, r) for r, e in pairs]
-        else:
+        device_kernel = self._device_kernels.get(node.op_type)
+        on_device = device_kernel and simulator.format_of(node.outputs[0]) and device_kernel(node, arrays)
+        results = on_device or kernel(arrays)
+        # Rearranged values are rounded already, unless a fusion left them wide.
+        if node.name not in self._fused and (self._fused or not kernel.rearranges):
+            results = simulator.store(node, results)
+        if self._observer:
+            self._observer(node, arrays, results)
+        return [(result,) for result in results]
+
+
+class _WideMachine:
+    def __init__(self, simulator: Simulator, only: Isolation | None, observer: Observer | None) -> None:
+        self._simulator = simulator
+        self._only = only
+        self._observer = observer
+
+    def load(self, constant: ir.Value, reader: ir.Node | None) -> Lanes:
+        simulator, only = self._simulator, self._only
+        if only is None or reader is None or reader.name not in only.nodes:
+            return (simulator.exact_constant(constant),)
+        if only.weakness == "digits":
+            return (simulator.stored_constant(constant, reader),)
+        return (only.apply(simulator.format_of(constant), simulator.exact_constant(constant)),)
+
+    def execute(self, kernel: Kernel, inputs: Sequence[Lanes | None]) -> Sequence[Lanes]:
+        node, simulator, only = kernel.node, self._simulator, self._only
+        arrays = [lanes and lanes[0] for lanes in inputs]
+        if only is None or node.name not in only.nodes:
             results = kernel(arrays)
+        else:
+            exact = kernel(
+                list(map(simulator.shorten, node.inputs, arrays)) if only.weakness == "digits" else arrays
+            )
+            results = list(map(only.apply, map(simulator.format_of, node.outputs), exact))
         if self._observer:
             self._observer(node, arrays, results)
         return [(result,) for result in results]

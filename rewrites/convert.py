@@ -14,6 +14,7 @@ from halfcheck.rewrites.builder import KEEP_FP32_KEY
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.provenance import inherit_origin
 from halfcheck.rewrites.retype import FLOAT, FLOAT16, retype_attributes, retyped
+from halfcheck.rewrites.structure.walk import bodies, is_constant
 
 Signature = tuple[Sequence[bool], Sequence[bool]]
 """Whether each formal input, and each formal output, may be fp16. The last entry covers any further ones."""
@@ -102,7 +103,7 @@ class _Conversion:
         for position, value in enumerate(node.inputs):
             # A Cast to fp32 or fp16 reads any type, so it takes a computed input as it comes.
             converts = node.op_type == "Cast" and _is_float(node.outputs[0])
-            if value is not None and _is_float(value) and (_is_constant(value) or not converts):
+            if value is not None and _is_float(value) and (is_constant(value) or not converts):
                 self._feed(node, position, slot_type(inputs_allow, position))
         for position, value in enumerate(node.outputs):
             if _is_float(value):
@@ -110,12 +111,10 @@ class _Conversion:
         own_type = slot_type(outputs_allow, 0)
         if own_type == FLOAT16 and _is_float(node.outputs[0]):
             _ask_for_fp16_output(node)
-        for attribute in node.attributes.values():
-            if attribute.type == ir.AttributeType.GRAPH:
-                body = attribute.as_graph()
-                for value in filter(_is_float, body.inputs):
-                    _set_type(value, own_type)
-                self._convert_graph(body, [own_type] * len(body.outputs))
+        for body in bodies(node):
+            for value in filter(_is_float, body.inputs):
+                _set_type(value, own_type)
+            self._convert_graph(body, [own_type] * len(body.outputs))
 
     def _half_slots(self, node: ir.Node) -> Signature:
         if (
@@ -142,10 +141,10 @@ class _Conversion:
         assert value is not None and node.graph is not None
         if value.dtype == dtype:
             return
-        key = (value.graph if _is_constant(value) else node.graph, value, dtype)
+        key = (value.graph if is_constant(value) else node.graph, value, dtype)
         if key not in self._copies:
             name = self._names.fresh(f"{value.name}_{_suffix(dtype)}")
-            if _is_constant(value):
+            if is_constant(value):
                 assert value.graph is not None and value.const_value is not None
                 copy = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
                 copy.const_value = retyped(value.const_value, dtype)
@@ -193,7 +192,7 @@ class _Conversion:
 
     def _drop_replaced_constants(self) -> None:
         for (_, value, _), copy in self._copies.items():
-            if _is_constant(value) and not value.uses() and not value.is_graph_output():
+            if is_constant(value) and not value.uses() and not value.is_graph_output():
                 assert value.graph is not None and value.name is not None
                 value.graph.initializers.pop(value.name)
                 copy.name = value.name
@@ -205,10 +204,6 @@ def _would_be_fused_wrongly(node: ir.Node) -> bool:
         return False
     readers = {reader.op_type for reader in node.outputs[0].consumers()}
     return node.inputs[0].dtype != FLOAT16 and readers >= {"ReduceMean", "Sub"}
-
-
-def _is_constant(value: ir.Value) -> bool:
-    return value.is_initializer() and not value.is_graph_input()
 
 
 def _suffix(dtype: ir.DataType) -> str:

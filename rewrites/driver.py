@@ -8,6 +8,7 @@ from halfcheck.rewrites.builder import RULE_KEY, Builder
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.rule import FIRST_IR_WITH_CONSTANTS, Context, Proposal, Refusal, Rule, take_over
 from halfcheck.rewrites.rules.patterns.values import operands
+from halfcheck.rewrites.structure.walk import bodies
 
 __all__ = ["Proposal", "Refusal", "apply", "apply_everywhere", "propose"]
 
@@ -17,7 +18,7 @@ def propose(model: ir.Model, rule: Rule) -> list[Proposal | Refusal]:
     if "" not in model.opset_imports:
         return []
     nodes = list(model.graph.all_nodes())
-    owners = {graph: node for node in nodes for graph in _subgraphs(node)}
+    owners = {graph: node for node in nodes for graph in bodies(node)}
     context = Context(model.opset_imports[""], owners)
     outcomes: list[Proposal | Refusal] = []
     claimed: set[ir.Node] = set()
@@ -79,15 +80,11 @@ def apply_everywhere(model: ir.Model, rule: Rule) -> list[Proposal | Refusal]:
         applied += proposals
 
 
-def _subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
-
-
 def _remove_unused(candidates: list[ir.Node]) -> None:
     """Remove those of `candidates` that nothing reads, and then whatever only they read."""
     while candidates:
         node = candidates.pop()
-        if node.graph is None or _subgraphs(node) or any(map(_is_needed, node.outputs)):
+        if node.graph is None or bodies(node) or any(map(_is_needed, node.outputs)):
             continue
         inputs = operands(node)
         node.graph.remove(node, safe=True)

@@ -28,7 +28,8 @@ def is_float(value: ir.Value | None) -> bool:
 
 
 def is_constant(value: ir.Value) -> bool:
-    return value.const_value is not None and not value.is_graph_input()
+    """An initializer that a caller can override is no constant."""
+    return value.is_initializer() and not value.is_graph_input()
 
 
 def scalar(value: ir.Value | None) -> float | None:

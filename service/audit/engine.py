@@ -109,12 +109,16 @@ class _Audit:
 
         self._stage("Writing the report")
         fixed_graph = fix.candidate.half if fix else None
+        fixed = fix.summary if fix else None
+        verified = fixed is not None and fixed.verified
         stress = list(runs.stress_results(study, fix.candidate if fix else None))
         if holds:
             # These were found in a candidate; the original is not at fault.
             fixer.device_findings.clear()
         found += fixer.device_findings + self._targets.integer_findings(subject.plain)
-        found = findings.in_order([*found, *findings.output_findings(study, deciding, stress)], study)
+        found = findings.in_order(
+            [*found, *findings.output_findings(study, deciding, stress, verified=verified)], study
+        )
         add_diagrams(found, subject, fixed_graph)
         if options.reproducers:
             errors += [(finding, samples[0]) for finding in fixer.device_findings]
@@ -122,8 +126,7 @@ class _Audit:
         table = list(tensors.tensor_table("original", subject.plain, study.measurement, subject))
         if fix:
             table += tensors.tensor_table("rewritten", fix.candidate.half, fix.measurement, subject)
-        fixed = fix.summary if fix else None
-        outcome: Verdict = "safe" if holds else "repaired" if fixed and fixed.verified else "unsafe"
+        outcome: Verdict = "safe" if holds else "repaired" if verified else "unsafe"
         sample_infos = [_sample_info(o.sample, held_out=o.held_out) for o in study.observations]
         return Report(
             halfcheck_version=version("halfcheck"),

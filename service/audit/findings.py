@@ -56,7 +56,7 @@ def _unsupported(study: Study) -> Iterator[Finding]:
 
 
 def output_findings(
-    study: Study, deciding: Sequence[Run], stress: Sequence[StressResult]
+    study: Study, deciding: Sequence[Run], stress: Sequence[StressResult], *, verified: bool
 ) -> Iterator[Finding]:
     """Risks that show at an output and belong to no one node. They go by the node that gives the output."""
     subject = study.subject
@@ -88,14 +88,14 @@ def output_findings(
             remedy = "Use the fixed model if it runs there, or check the provider's installation."
             refusal = at_output(None, "device_refusal", run.note or "The device did not run.", remedy)
             yield refusal.model_copy(update={"device": run.device, "evidence": "not_run"})
-    for result in stress:
-        if result.graph == "rewritten" and result.passed is False:
-            message = (
-                f"The rewritten model misses the tolerance on a variant ({result.description}). {result.note}"
-            )
-            yield at_output(
-                None, "stress_failure", message, "If such inputs can occur, audit with one as a sample."
-            )
+    failed = [result for result in stress if result.graph == "rewritten" and result.passed is False]
+    if failed and verified:
+        message = (
+            f"The fixed model misses the tolerance on a variant ({failed[0].description}). {failed[0].note}"
+        )
+        yield at_output(
+            None, "stress_failure", message, "If such inputs can occur, audit with one as a sample."
+        )
 
 
 def in_order(findings: list[Finding], study: Study) -> list[Finding]:

@@ -274,3 +274,9 @@ def test_old_and_new_opsets_are_repaired_without_changing_the_opset(run_audit, t
     report = run_audit(parse(graph, opset, eps=1e-6, last=LAST), OUTLIER.feeds)
     assert report.verdict == "repaired"
     assert ir.load(tmp_path / "fixed.onnx").opset_imports[""] == opset
+
+
+def test_an_epsilon_is_not_blamed_for_the_rounding_around_it(run_audit):
+    model = parse("g (float[64] x) => (float[64] y) { [guard] a = Add(x, eps) [sine] y = Sin(a) }", eps=1e-12)
+    report = run_audit(model, {"x": normal(64, mean=900, scale=50)})
+    assert findings(report, "error") == {("precision_loss", "sine")}

@@ -29,6 +29,7 @@ Kind = Literal[
     "length_change",
 ]
 OVERFLOW_KINDS = ("activation_overflow", "constant_overflow")
+UNDERFLOW_KINDS = ("underflow", "constant_underflow")
 
 _SUBTRACTING_OPS = (
     walk.BILINEAR_OPS

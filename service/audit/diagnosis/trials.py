@@ -13,6 +13,7 @@ from halfcheck.rewrites.structure.walk import bodies, names, readers
 from halfcheck.service.audit import metrics
 from halfcheck.service.audit.diagnosis.suspects import (
     OVERFLOW_KINDS,
+    UNDERFLOW_KINDS,
     Evidence,
     Suspect,
     find_suspects,
@@ -124,7 +125,11 @@ class Investigation:
 
     def _try(self, group: list[Suspect], evidence: Evidence, sample: Sample, reference: Outputs) -> Fault:
         culprits = {name for suspect in group for name in names(suspect.culprits)}
-        only = Isolation(culprits, overflow=group[0].kind in (*OVERFLOW_KINDS, "nan"))
+        kind = group[0].kind
+        only = Isolation(
+            culprits,
+            "overflow" if kind in OVERFLOW_KINDS else "underflow" if kind in UNDERFLOW_KINDS else "digits",
+        )
         effect = self._subject.standard.compare(reference, evidence.simulator.attempt(sample.feeds, only))
         return Fault(group, sample, not metrics.passed(effect), effect)
 
