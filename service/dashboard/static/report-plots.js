@@ -32,7 +32,7 @@
     const title = { text: "Tensor, in graph order", standoff: 6, font: { size: 12 } };
     const xaxis = { title, range: [0.5 - count * 0.005, count * 1.005 + 0.5], tickformat: ",d", dtick: count < 10 ? 1 : undefined };
     if (byId(id).clientWidth > 80 * count) {
-      const names = tensors.map((t) => plainText(tail(t.name, 11)));
+      const names = tensors.map((t) => plainText(t.name.length <= 13 ? t.name : tail(t.op_type, 13)));
       Object.assign(xaxis, { tickvals: tensors.map((t) => t.position), ticktext: names, tickangle: 0, tickfont: { size: 10 } });
     }
     return drawPlot(byId(id), traces, { xaxis, onPick: reveal, ...layout });

@@ -6,30 +6,27 @@ A model can have tens of thousands of tensors, so each table is sent as a header
 import math
 from typing import Any
 
-import ml_dtypes
-
 from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.findings import TensorStats
 from halfcheck.service.dashboard import formatting
 from halfcheck.service.dashboard.views.runs import placed_runs
 
-_DTYPES = {"fp16": "float16", "bf16": ml_dtypes.bfloat16}
+# gpu.formats knows these too, but importing it would load ONNX Runtime into the server.
+_LIMITS = {
+    "fp16": {"largest": (2 - 2**-10) * 2**15, "normal": 2**-14, "smallest": 2**-24},
+    "bf16": {"largest": (2 - 2**-7) * 2**127, "normal": 2**-126, "smallest": 2**-133},
+}
 _PLAIN_FIELDS = ("name", "node", "op_type", "dtype", "shape", "overflowed", "flushed")
 _FLOAT_FIELDS = ("minimum", "maximum", "peak", "smallest", "headroom", "own_error", "error")
 
 
 def browser_data(report: Report) -> dict[str, Any]:
-    limits = ml_dtypes.finfo(_DTYPES[report.precision])
     placed = next((run for run in placed_runs(report.runs) if run.graph == "original"), None)
     return {
         "model": report.model.name,
         "precision": report.precision,
         "tolerance": report.tolerance,
-        "limits": {
-            "largest": float(limits.max),
-            "normal": float(limits.smallest_normal),
-            "smallest": float(limits.smallest_subnormal),
-        },
+        "limits": _LIMITS[report.precision],
         "plain_fields": _PLAIN_FIELDS,
         "float_fields": _FLOAT_FIELDS,
         "original": [_row(tensor) for tensor in report.tensors if tensor.graph == "original"],
