@@ -36,7 +36,7 @@ def row(process: DeviceProcess, path: Path) -> str:
     )
     if execution.trace is None or table is None:
         raise SystemExit(f"{path}: {execution.error}")
-    real = traced_layout(model, execution.trace, provider.ort_name, table)
+    real = traced_layout(model, execution.trace, provider)
     predicted = predicted_layout(model, provider.ort_name, table)
     fates = [(fate(site), fate(predicted.sites[name])) for name, site in real.sites.items()]
     running = [pair for pair in fates if pair[0] != "dropped"]

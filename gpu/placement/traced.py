@@ -11,10 +11,11 @@ from functools import cached_property
 import onnx_ir as ir
 
 from halfcheck.gpu.placement import layout, roles
-from halfcheck.gpu.placement.kernel_table import KernelTable, input_types
+from halfcheck.gpu.placement.kernel_table import input_types, load_table
 from halfcheck.gpu.placement.layout import Layout, Site, Transfer
 from halfcheck.gpu.placement.optimiser import Simplified
 from halfcheck.gpu.placement.trace import Kernel, Trace
+from halfcheck.gpu.providers.base import Provider
 from halfcheck.gpu.runtime import CPU_PROVIDER
 
 _RENAMING = re.compile(r"(_token_\d+)+$")
@@ -23,8 +24,8 @@ _COPY_OPS = ("MemcpyToHost", "MemcpyFromHost")
 _PASSES_THROUGH = frozenset({"Identity", "Dropout", "Cast", "Expand", "Reshape", "Transpose"})
 
 
-def traced_layout(model: ir.Model, trace: Trace, provider: str, table: KernelTable | None) -> Layout:
-    """`provider` is the one that was asked for, and `table` its kernels, which sharpen the reasons."""
+def traced_layout(model: ir.Model, trace: Trace, provider: Provider) -> Layout:
+    """`provider` is the one that was asked for."""
     transfers = [
         Transfer(kernel.outputs[0] if kernel.outputs else kernel.name, "to_host", size)
         if kernel.op_type == "MemcpyToHost"
@@ -33,13 +34,14 @@ def traced_layout(model: ir.Model, trace: Trace, provider: str, table: KernelTab
         if kernel.op_type in _COPY_OPS
         for size in [trace.copied_bytes.get(kernel.name)]
     ]
-    return Layout(_Matching(model, trace, provider, table).sites(), transfers)
+    return Layout(_Matching(model, trace, provider).sites(), transfers)
 
 
 class _Matching:
-    def __init__(self, model: ir.Model, trace: Trace, provider: str, table: KernelTable | None) -> None:
-        self._model, self._trace, self._provider, self._table = model, trace, provider, table
-        self._title = table.title if table else provider.removesuffix("ExecutionProvider")
+    def __init__(self, model: ir.Model, trace: Trace, provider: Provider) -> None:
+        self._model, self._trace = model, trace
+        self._provider, self._title = provider.ort_name, provider.title
+        self._table = load_table(provider.name, provider.title)
         self._nodes = {node.name or "": node for node in model.graph.all_nodes()}
         self._constants = roles.constant_nodes(model)
         self._shapes = roles.shape_nodes(model, self._constants)
@@ -50,6 +52,8 @@ class _Matching:
         self._survivor_of = {kernel.name: node for node, kernel in self._kernels.items()}
         self._graph = Simplified(model, self._constants)
         self._repeats = self._share_among_repeats()
+        if provider.compiles:
+            self._include_bodies()
         self._absorb_vanished()
 
     def sites(self) -> dict[str, Site]:
@@ -85,6 +89,15 @@ class _Matching:
         }
         self._kernels.update((node, shared[repeats.get(node, node)]) for node in others)
         return others
+
+    def _include_bodies(self) -> None:
+        """A provider that compiles an If or a Loop does not list the nodes inside."""
+        for node in self._nodes.values():
+            kernel = self._kernels.get(node)
+            if kernel and kernel.provider == self._provider:
+                for attribute in node.attributes.values():
+                    for inner in attribute.as_graph() if attribute.type == ir.AttributeType.GRAPH else ():
+                        self._kernels.setdefault(inner, kernel)
 
     def _absorb_vanished(self) -> None:
         settled = self._kernels.keys() | self._constants | self._graph.idle

@@ -1,7 +1,9 @@
 """The MIGraphX provider of onnxruntime-migraphx."""
 
 import ctypes
+import os
 import sys
+from pathlib import Path
 
 import onnxruntime as ort
 
@@ -18,10 +20,12 @@ class MIGraphX(Provider):
     compiles = True
 
     def load(self) -> Adapter:
+        # The provider finds ROCm in its usual folder even when the system's loader does not.
+        installed = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib", _RUNTIME)
         try:
-            hip = ctypes.CDLL(_RUNTIME)
+            hip = ctypes.CDLL(str(installed) if installed.exists() else _RUNTIME)
         except OSError:
-            raise DeviceError(f"ROCm's HIP runtime, {_RUNTIME}, is not on the library path") from None
+            raise DeviceError(f"ROCm's HIP runtime, {_RUNTIME}, is not installed") from None
         version, name = ctypes.c_int(), ctypes.create_string_buffer(256)
         if status := hip.hipDeviceGetName(name, len(name), 0):
             raise DeviceError(f"the HIP runtime found no usable GPU (HIP error {status})")

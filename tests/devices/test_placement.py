@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from halfcheck.gpu.placement.trace import read_trace
+from halfcheck.gpu.placement.traced import traced_layout
 from halfcheck.gpu.providers import PROVIDERS
 from halfcheck.rewrites.convert import to_fp16
 from halfcheck.service.audit.devices import Targets
@@ -207,3 +209,24 @@ def test_a_copy_inside_a_loop_has_the_size_of_one_trip(webgpu):
     run = place(webgpu, model, IMAGE)
     assert run.passed and on_cpu(run)["repeat"].reason == "WebGPU has no Loop kernel."
     assert ("l", IMAGE["x"].nbytes) in {(each.tensor, each.bytes) for each in run.placement_summary.copies}
+
+
+def test_a_compiling_provider_is_traced_from_its_partitions_alone(tmp_path):
+    model = typed("""g (float[4] x, bool c) => (float[4] y) {
+        [choose] a = If(c) <
+            then_branch = a () => (float[4] t) { [neg] t = Neg(x) },
+            else_branch = b () => (float[4] f) { [abs] f = Abs(x) }
+        >
+        [shrink] b = Shrink(a)
+        [sign] y = Sign(b)
+    }""")
+    tensorrt = PROVIDERS["tensorrt"]
+    placed = [("choose", "If", tensorrt.ort_name), ("shrink", "Shrink", CUDA), ("sign", "Sign", CPU)]
+    trace = read_trace(tmp_path / "never-saved.onnx", placed, None, [], {})
+    sites = traced_layout(model, trace, tensorrt).sites
+    assert {name: (site.provider, site.fallback, site.reason) for name, site in sites.items()} == {
+        "choose": (tensorrt.ort_name, None, None),
+        **dict.fromkeys(["neg", "abs"], (tensorrt.ort_name, None, "Fused into node 'choose'.")),
+        "shrink": (CUDA, None, "TensorRT declined this Shrink, with inputs of type float."),
+        "sign": (CPU, "unintended", "TensorRT declined this Sign, with inputs of type float."),
+    }

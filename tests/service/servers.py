@@ -110,16 +110,16 @@ class S3:
             "s3.port.iceberg": 0,
             **ports,
         }
-        with (folder / "log").open("wb") as log:
+        self._command = [WEED, "server", *(f"-{name}={value}" for name, value in flags.items())]
+        self.start()
+
+    def start(self):
+        with (self._folder / "log").open("ab") as log:
             self.popen = subprocess.Popen(
-                [WEED, "server", *(f"-{name}={value}" for name, value in flags.items())],
-                cwd=folder,
-                env=clean_environment(),
-                stdout=log,
-                stderr=log,
+                self._command, cwd=self._folder, env=clean_environment(), stdout=log, stderr=log
             )
         try:
-            wait_for(self._create_bucket, f"seaweedfs; see {folder / 'log'}")
+            wait_for(self._accepts_files, f"seaweedfs; see {self._folder / 'log'}")
         except BaseException:
             self.close()
             raise
@@ -135,18 +135,24 @@ class S3:
         self.popen.kill()
         self.popen.wait()
 
-    def _create_bucket(self):
+    def _accepts_files(self):
         assert self.popen.poll() is None, (self._folder / "log").read_text()
         credentials = f"{self.env['AWS_ACCESS_KEY_ID']}:{self.env['AWS_SECRET_ACCESS_KEY']}"
-        signed = ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", credentials]
-        command = [
+        put = [
             "curl",
             "-sf",
             "--noproxy",
             "*",
             "-X",
             "PUT",
-            *signed,
-            f"{self.env['AWS_ENDPOINT_URL']}/{self.BUCKET}",
+            "--aws-sigv4",
+            "aws:amz:us-east-1:s3",
+            "-u",
+            credentials,
         ]
-        return subprocess.run(command, capture_output=True, check=False).returncode == 0
+        bucket = f"{self.env['AWS_ENDPOINT_URL']}/{self.BUCKET}"
+        subprocess.run([*put, bucket], capture_output=True, check=False)  # It may exist already.
+        return (
+            subprocess.run([*put, "-d", "1", f"{bucket}/probe"], capture_output=True, check=False).returncode
+            == 0
+        )

@@ -37,6 +37,7 @@ def cluster(postgres, s3, tmp_path_factory):
         "HALFCHECK_DATABASE_URL": postgres.new_database(),
         "HALFCHECK_STORAGE_URL": s3.new_url(),
         "HALFCHECK_WORKER_TIMEOUT": "6",
+        "HALFCHECK_MAX_ATTEMPTS": "100",
     }
     with ExitStack() as stack:
         workers = []
@@ -78,6 +79,21 @@ def test_an_audit_that_ends_while_the_database_is_down_is_recorded_afterwards(cl
         postgres.start()
     assert cluster.finish(audit)["interruptions"] == 0
     cluster.finish(server.submit(*example))
+
+
+def test_an_audit_that_ends_while_s3_is_down_runs_again(cluster, s3, example):
+    server = cluster.server
+    audit = server.submit(*example)
+    holder, child = freeze_audit(server, audit, *cluster.workers)
+    s3.close()
+    try:
+        child.resume()
+        assert server.http.get("/readyz").status_code == 503
+        assert server.http.post("/api/v1/uploads", content=b"graph").json()["code"] == "unavailable"
+        holder.wait_for_log(f"Audit {audit}: interrupted, because the worker's storage failed")
+    finally:
+        s3.start()
+    assert cluster.finish(audit)["interruptions"] >= 1
 
 
 def test_a_worker_that_freezes_and_returns_adds_no_second_report(cluster, example):

@@ -75,7 +75,7 @@ class MeasuredTarget(Target):
         if placed and seeded is not model:
             # Placement is that of the user's graph, random nodes and all.
             trace = process.run(model, [], half=half, traced=True).trace
-        layout = traced_layout(model, trace, self.provider.ort_name, self.table) if trace else None
+        layout = traced_layout(model, trace, self.provider) if trace else None
         return Outcome(done.outputs, layout, done.error, done.latency_ms)
 
     def close(self) -> None:
