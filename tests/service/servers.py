@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import psycopg
+from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from tests.service.harness import PATIENCE, clean_environment, wait_for
@@ -127,9 +128,9 @@ class S3:
     def new_url(self):
         return f"s3://{self.BUCKET}/{secrets.token_hex(4)}"
 
-    def open(self, url):
+    def open(self, url, **options):
         config = {name.lower(): value for name, value in self.env.items()}
-        return S3Store.from_url(url, config=config, client_options={"allow_http": True})
+        return S3Store.from_url(url, config=config, client_options={"allow_http": True}, **options)
 
     def close(self):
         self.popen.kill()
@@ -138,21 +139,12 @@ class S3:
     def _accepts_files(self):
         assert self.popen.poll() is None, (self._folder / "log").read_text()
         credentials = f"{self.env['AWS_ACCESS_KEY_ID']}:{self.env['AWS_SECRET_ACCESS_KEY']}"
-        put = [
-            "curl",
-            "-sf",
-            "--noproxy",
-            "*",
-            "-X",
-            "PUT",
-            "--aws-sigv4",
-            "aws:amz:us-east-1:s3",
-            "-u",
-            credentials,
-        ]
+        signed = ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", credentials]
         bucket = f"{self.env['AWS_ENDPOINT_URL']}/{self.BUCKET}"
-        subprocess.run([*put, bucket], capture_output=True, check=False)  # It may exist already.
-        return (
-            subprocess.run([*put, "-d", "1", f"{bucket}/probe"], capture_output=True, check=False).returncode
-            == 0
-        )
+        # It may exist already.
+        subprocess.run(["curl", "-s", "--noproxy", "*", "-X", "PUT", *signed, bucket], capture_output=True)
+        try:
+            self.open(self.new_url(), retry_config={"max_retries": 0}).put("probe", b"1")
+        except (BaseError, OSError):
+            return False
+        return True
