@@ -29,6 +29,8 @@ def measure(command: Sequence[str | Path], repeats: int = 1) -> Cost:
     for _ in range(repeats):
         started = time.perf_counter()
         environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+        # An installed package has its bytecode, so a checkout must be allowed to keep it too.
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
         process = subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment
         )

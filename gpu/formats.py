@@ -16,6 +16,7 @@ Array = NDArray[Any]
 
 # ONNX Runtime converts with vector instructions; numpy is slower per value but quicker to call.
 _VECTOR_CAST_FROM = 1024
+_CAST_BLOCK_VALUES = 2**18
 _FLOAT32_FRACTION_BITS = 23
 
 
@@ -95,7 +96,16 @@ def to_float16(values: Array) -> Array:
 
 
 def _cast(values: Array, types: tuple[int, ...]) -> Array:
-    result: Array = _cast_session(types).run(None, {"v0": values})[0]
+    session = _cast_session(types)
+    if values.size <= _CAST_BLOCK_VALUES:
+        whole: Array = session.run(None, {"v0": values})[0]
+        return whole
+    result = np.empty(values.shape, onnx.helper.tensor_dtype_to_np_dtype(types[-1]))
+    source, target = values.reshape(-1), result.reshape(-1)
+    # In blocks, the runtime reuses its buffers. Fresh memory costs five times as much as the casts.
+    for start in range(0, source.size, _CAST_BLOCK_VALUES):
+        block = slice(start, start + _CAST_BLOCK_VALUES)
+        target[block] = session.run(None, {"v0": source[block]})[0]
     return result
 
 

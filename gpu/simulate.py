@@ -18,9 +18,9 @@ Observer = Callable[[ir.Node, Sequence[Any], Sequence[Any]], None]
 """Called after each node, with its inputs and outputs."""
 DeviceKernel = Callable[[ir.Node, Sequence[Any]], list[Array] | None]
 
-# Rounded weights are kept between runs only while that costs little memory.
-_CACHE_WEIGHTS_UP_TO_BYTES = 400 * 2**20
 _ROUND_AFTER_LOOKUP_FROM = 2**16
+# Rounding a large weight again in each run is as quick as finding the memory to keep it.
+_CACHE_ROUNDED_UP_TO = 2**14
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,6 @@ class Simulator:
         self.half = half
         self.program = Program(model, seed)
         self._formats = {ir.DataType.FLOAT16: half, ir.DataType.BFLOAT16: BF16}
-        weights = (v.const_value for g in model.graphs() for v in g.initializers.values())
-        self._cache_weights = sum(w.nbytes for w in weights if w is not None) <= _CACHE_WEIGHTS_UP_TO_BYTES
 
     def reference(self, feeds: Feeds, observer: Observer | None = None) -> Outputs:
         """Run with nothing rounded."""
@@ -113,12 +111,11 @@ class Simulator:
         if reader is not None and reader.op_type == "Gather" and source.size >= _ROUND_AFTER_LOOKUP_FROM:
             # Rounding the few rows that are looked up gives the same result as rounding the table.
             return self.exact_constant(constant)
-        rounded = source.meta.get(stored_as.name)
-        if rounded is None:
-            rounded = stored_as.round(self.exact_constant(constant))
-            if self._cache_weights:
-                source.meta[stored_as.name] = rounded
-        return rounded
+        if source.size > _CACHE_ROUNDED_UP_TO:
+            return stored_as.round(self.exact_constant(constant))
+        if stored_as.name not in source.meta:
+            source.meta[stored_as.name] = stored_as.round(self.exact_constant(constant))
+        return source.meta[stored_as.name]
 
     def store(self, node: ir.Node, results: Sequence[Any]) -> list[Any]:
         """A node's results, rounded to their types."""

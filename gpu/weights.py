@@ -4,20 +4,8 @@ from functools import partial
 
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import FP16, to_float16
+from halfcheck.gpu.formats import to_float16
 from halfcheck.gpu.kernels import EXACT_KEY, exact_source
-
-
-def _weights(model: ir.Model) -> list[tuple[ir.Value, ir.TensorProtocol]]:
-    values = (value for graph in model.graphs() for value in graph.initializers.values())
-    return [(value, value.const_value) for value in values if value.const_value is not None]
-
-
-def release_rounded(*models: ir.Model) -> None:
-    """Free the rounded copies that the simulator keeps between runs."""
-    for model in models:
-        for _, tensor in _weights(model):
-            exact_source(tensor).meta.pop(FP16.name, None)
 
 
 def narrow_quickly(model: ir.Model) -> None:
@@ -26,7 +14,9 @@ def narrow_quickly(model: ir.Model) -> None:
     def narrow(source: ir.TensorProtocol) -> ir.TensorProtocol:
         return ir.Tensor(to_float16(source.numpy()))
 
-    for value, tensor in _weights(model):
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        if (tensor := value.const_value) is None:
+            continue
         source = exact_source(tensor)
         if (source.dtype, tensor.dtype) == (ir.DataType.FLOAT, ir.DataType.FLOAT16):
             shape = ir.Shape(tensor.shape.numpy())

@@ -217,10 +217,10 @@ def _error(exit_status: int | None) -> type[HalfcheckError]:
 def _sample_files(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
     """Each file with its name on the server. A folder's files keep their paths within it."""
     from halfcheck.service.audit.loading.files import files_in, reading, shown
-    from halfcheck.service.audit.loading.protos import Names
+    from halfcheck.service.audit.loading.protos import UniqueNames
     from halfcheck.service.audit.loading.readers import NAMED_FORMATS, TENSOR_FORMATS
 
-    folders = Names(())
+    folders = UniqueNames(())
     for path in paths:
         with reading(path):
             if not path.is_dir():

@@ -15,12 +15,12 @@ from halfcheck.service.audit.devices import Targets
 from halfcheck.service.audit.diagrams import add_diagrams
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
 from halfcheck.service.audit.loading import generate_samples, load_model, load_samples
+from halfcheck.service.audit.option_checks import check_settings, named_rules
 from halfcheck.service.audit.options import AuditOptions, Progress
 from halfcheck.service.audit.repair.fix import Fix, Fixer
 from halfcheck.service.audit.report import Report, SampleInfo, Verdict
 from halfcheck.service.audit.report.runs import Run
 from halfcheck.service.audit.reproducers import write_reproducers
-from halfcheck.service.audit.rewrite import named_rules
 from halfcheck.service.audit.sample import Sample
 from halfcheck.service.audit.study import Study, judge_of
 from halfcheck.service.audit.subject import Subject
@@ -38,7 +38,7 @@ _STAGES = {
 
 
 def run_audit(path: Path, options: AuditOptions, progress: Progress) -> Report:
-    _check_options(options)
+    check_settings(options, wants_fixed_model=options.fixed is not None)
     try:
         with Targets.select(options) as targets:
             return _Audit(options, targets, progress).run(path)
@@ -46,15 +46,6 @@ def run_audit(path: Path, options: AuditOptions, progress: Progress) -> Report:
         raise CannotRunError("The audit ran out of memory.") from None
     except RunError as failure:
         raise CannotRunError(str(failure)) from failure
-
-
-def _check_options(options: AuditOptions) -> None:
-    if isinstance(options.rewrites, list):
-        named_rules(options.rewrites)
-    if options.precision == "bf16":
-        devices = set(options.devices) - {"auto", "none"} or options.predict
-        if options.fixed or devices or isinstance(options.rewrites, list):
-            raise UnusableInputError("bf16 is only simulated: it takes no fixed model, rules or devices.")
 
 
 class _Audit:

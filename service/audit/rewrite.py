@@ -1,7 +1,5 @@
 """Applies named rules to a model, with no measurement and no change of types."""
 
-from collections.abc import Iterable
-from difflib import get_close_matches
 from os import PathLike
 from pathlib import Path
 
@@ -9,10 +7,9 @@ import onnx_ir as ir
 
 from halfcheck.rewrites.driver import Proposal, apply_everywhere
 from halfcheck.rewrites.provenance import origin
-from halfcheck.rewrites.registry import RULES
 from halfcheck.rewrites.rule import Rule
-from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.loading import load_model, save_model
+from halfcheck.service.audit.option_checks import named_rules
 from halfcheck.service.audit.report.repair import Rewrite
 
 
@@ -23,17 +20,6 @@ def rewrite_file(path: str | PathLike[str], rules: list[str], output: str | Path
     records = [record for rule in chosen for record in apply_rule(model, rule)]
     save_model(model, Path(output))
     return records
-
-
-def named_rules(names: Iterable[str]) -> list[Rule]:
-    rules = []
-    for name in names:
-        if name not in RULES:
-            close = get_close_matches(name.lower(), RULES, n=1)
-            hint = f"did you mean '{close[0]}'?" if close else f"the rules are {', '.join(RULES)}."
-            raise UnusableInputError(f"There is no rule named {name!r}; {hint}")
-        rules.append(RULES[name])
-    return rules
 
 
 def apply_rule(model: ir.Model, rule: Rule) -> list[Rewrite]:

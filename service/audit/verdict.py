@@ -23,7 +23,7 @@ def summarise(
     failing = [run for run in deciding if not run.passed]
     where = "" if failing[0].device == "simulated" else f" on {failing[0].device}"
     causes = sum(finding.severity == "error" for finding in findings)
-    figures = [f"error {error(worst)}"] if math.isfinite(worst) and failing[0].passed is False else []
+    figures = [_failing_figure(failing)] if math.isfinite(worst) and failing[0].passed is False else []
     figures += [count(causes, "root cause")] if causes else []
     verb = "breaks" if failing[0].passed is False else "does not run"
     broken = f"The model {verb} in {precision}{where}" + (f" ({', '.join(figures)})" if figures else "")
@@ -35,6 +35,14 @@ def summarise(
     if failed.name in {"simulation", "held_out_samples", "onnxruntime"} and math.isfinite(fixed.error):
         return f"{broken}, and the rewritten model fails verification too (error {error(fixed.error)})."
     return f"{broken}, and the rewritten model fails verification too."
+
+
+def _failing_figure(runs: Sequence[Run]) -> str:
+    """An error within the tolerance would not say why the model breaks."""
+    failed = [output for run in runs for output in run.outputs if not output.passed]
+    if any(output.relative_l2 > output.tolerance for output in failed):
+        return f"error {error(max(run.error or 0.0 for run in runs))}"
+    return f"error {error(max(output.worst_row or 0.0 for output in failed))} in its worst row"
 
 
 def basis(samples: Sequence[SampleInfo], deciding: Sequence[Run], stress: Sequence[StressResult]) -> str:

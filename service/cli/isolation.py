@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import TypeVar, cast
 
 from halfcheck.service.audit.errors import CannotRunError
+from halfcheck.service.audit.tuning import dedicate_process
 from halfcheck.service.cli.failures import explain
 from halfcheck.service.cli.progress import progress_bar
 
@@ -78,6 +79,7 @@ def _work(job: Callable[..., object], sender: Connection, scratch: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
+    dedicate_process()
     try:
         sender.send(("result", job(progress=lambda *step: sender.send(("progress", step)))))
     except Exception as error:

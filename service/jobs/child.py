@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from halfcheck.service.audit import AuditOptions, HalfcheckError, audit
+from halfcheck.service.audit.tuning import dedicate_process
 from halfcheck.service.gate import Policy, evaluate
 
 _PR_SET_PDEATHSIG = 1
@@ -53,6 +54,7 @@ def _yield_to_worker() -> None:
 
 def main() -> None:
     _yield_to_worker()
+    dedicate_process()
     # Native libraries print to stdout, so messages get a descriptor of their own.
     messages = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

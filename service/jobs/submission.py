@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.option_checks import check_settings
 from halfcheck.service.audit.options import AuditSettings
 from halfcheck.service.gate import Policy
 from halfcheck.service.jobs.backend import Backend
@@ -55,7 +56,7 @@ def submit(
     graph = main_file([part.name for part in model])
     model = sorted(model, key=lambda part: part.name != graph)
     fixed_name = _name_fixed_model(graph, fixed_name, settings)
-    _check_rules(settings)
+    check_settings(settings, wants_fixed_model=fixed_name is not None)
     queue = _choose_queue(settings, backend.workers.running())
     backend.queue.check_room()
     job = Job(
@@ -81,16 +82,6 @@ def _name_fixed_model(graph: str, asked: str | None, settings: AuditSettings) ->
     if asked:
         return PurePosixPath(safe_name(asked)).name
     return f"{PurePosixPath(graph).stem[:50]}.fp16.onnx" if settings.precision == "fp16" else None
-
-
-def _check_rules(settings: AuditSettings) -> None:
-    if isinstance(settings.rewrites, list):
-        # Imported late: it loads onnx, which a server otherwise never needs.
-        from halfcheck.rewrites.registry import RULES
-
-        for name in settings.rewrites:
-            if name not in RULES:
-                raise UnusableInputError(f"There is no rule {name!r}; the rules are {', '.join(RULES)}.")
 
 
 def _choose_queue(settings: AuditSettings, running: list[WorkerRow]) -> str:

@@ -40,7 +40,7 @@ def test_form_fields_become_the_audits_settings(api):
         "rewrites": ["mean_to_sum, pow2_div", "fuse_norm"],
         "tolerance": "0.05",
         "output_tolerance": "logits=0.2",
-        "precision": "bf16",
+        "precision": "fp16",
         "seed": "7",
     }
     assert api.post(AUDITS, files=MODEL, data=fields).json()["settings"] == {
@@ -50,9 +50,10 @@ def test_form_fields_become_the_audits_settings(api):
         "rewrites": ["mean_to_sum", "pow2_div", "fuse_norm"],
         "tolerance": 0.05,
         "output_tolerances": {"logits": 0.2},
-        "precision": "bf16",
+        "precision": "fp16",
         "seed": 7,
     }
+    assert api.post(AUDITS, files=MODEL, data={"precision": "bf16"}).json()["settings"]["precision"] == "bf16"
 
 
 def test_fields_that_a_browser_left_empty_are_ignored(api, backend):
@@ -84,7 +85,8 @@ def test_a_policy_sets_the_audit_up_and_a_field_overrides_it(api):
         ({"device": "tpu"}, "'webgpu'"),
         ({"dim": "batch"}, "dim"),
         ({"dim": "batch=0"}, "batch"),
-        ({"rewrites": "mean_to_summ"}, "no rule 'mean_to_summ'"),
+        ({"rewrites": "mean_to_summ"}, "did you mean 'mean_to_sum'"),
+        ({"precision": "bf16", "predict": "cuda"}, "bf16 is only simulated"),
         ({"policy": "tolerence = 1"}, "did you mean 'tolerance'"),
         ({"inputs": "a.npz"}, "-F inputs=@"),
         ({"inputs_upload": f"a.npz={'0' * 64}"}, "upload it again"),

@@ -82,7 +82,8 @@ def _what_happens(suspect: Suspect, half: Format) -> str:
             return f"Its constant of magnitude {number(size)} is past {limit}, and becomes infinite."
         case "constant_underflow":
             fate = "becomes 0" if size <= half.vanishes_up_to else "keeps at most two digits"
-            return f"Its constant of magnitude {number(size)} {fate} in {half.name}."
+            role = "epsilon" if node.op_type in _GUARD_OPS - {"Div"} else "constant"
+            return f"Its {role} of magnitude {number(size)} {fate} in {half.name}."
         case "underflow" if measure:
             flushed = measure.magnitudes.flushed
             fate = f"which turns {count(flushed, 'value')} into 0" if flushed else "where few digits are left"

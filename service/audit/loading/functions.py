@@ -10,7 +10,7 @@ from halfcheck.service.audit.loading import limits
 from halfcheck.service.audit.loading.opsets import changed_between
 from halfcheck.service.audit.loading.protos import (
     Body,
-    Names,
+    UniqueNames,
     all_graphs,
     all_nodes,
     defined_values,
@@ -82,7 +82,7 @@ class _Inliner:
         self._functions = functions
         self._opsets = {entry.domain: entry.version for entry in model.opset_import}
         self._compatible: set[_Key] = set()
-        self._names = Names(name for graph in all_graphs(model.graph) for name in defined_values(graph))
+        self._names = UniqueNames(name for graph in all_graphs(model.graph) for name in defined_values(graph))
 
     def inline(self, graph: onnx.GraphProto) -> None:
         replace_nodes(graph, self._expand(graph.node))

@@ -15,7 +15,7 @@ from halfcheck.rewrites.provenance import ORIGIN_KEY
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
 from halfcheck.service.audit.loading import limits
 from halfcheck.service.audit.loading.protos import (
-    Names,
+    UniqueNames,
     all_graphs,
     all_nodes,
     defined_values,
@@ -33,7 +33,7 @@ def prepare(model: onnx.ModelProto) -> list[str]:
     nodes = list(all_nodes(model.graph))
     graphs = list(all_graphs(model.graph))
     _check_fields(model, graphs, nodes)
-    node_names = Names(node.name for node in nodes if node.name)
+    node_names = UniqueNames(node.name for node in nodes if node.name)
     notes = _name_nodes(nodes, node_names)
     for graph in graphs:
         _densify_initializers(graph)
@@ -41,7 +41,7 @@ def prepare(model: onnx.ModelProto) -> list[str]:
             _drop_initializer_inputs(graph)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_CONSTANT_INITIALIZERS)
 
-    names = Names(name for graph in graphs for name in defined_values(graph))
+    names = UniqueNames(name for graph in graphs for name in defined_values(graph))
     reordered: list[str] = []
     if undefined := _sort(model.graph, reordered):
         name, reader = next(iter(undefined.items()))
@@ -79,7 +79,7 @@ def _check_fields(model: onnx.ModelProto, graphs: list[onnx.GraphProto], nodes: 
             )
 
 
-def _name_nodes(nodes: list[onnx.NodeProto], names: Names) -> list[str]:
+def _name_nodes(nodes: list[onnx.NodeProto], names: UniqueNames) -> list[str]:
     renamed = []
     for node in nodes:
         name = names.claim(node.name) if node.name else names.fresh(label(node))
@@ -161,7 +161,7 @@ def _in_order(nodes: list[onnx.NodeProto], needs: list[set[int]]) -> list[onnx.N
     raise UnusableInputError(f"The model is broken: node '{nodes[index].name}' is part of a cycle.")
 
 
-def _rename_values(graph: onnx.GraphProto, outer: ChainMap[str, str], names: Names) -> None:
+def _rename_values(graph: onnx.GraphProto, outer: ChainMap[str, str], names: UniqueNames) -> None:
     """Sibling branches may reuse a name. Outer graphs go first, so they keep theirs."""
     scope = outer.new_child({name: names.claim(name) for name in dict.fromkeys(defined_values(graph))})
     for value in (*graph.input, *graph.output, *graph.value_info):
@@ -175,7 +175,7 @@ def _rename_values(graph: onnx.GraphProto, outer: ChainMap[str, str], names: Nam
             _rename_values(subgraph, scope, names)
 
 
-def _lift_constants(graph: onnx.GraphProto, names: Names) -> None:
+def _lift_constants(graph: onnx.GraphProto, names: UniqueNames) -> None:
     outputs = {value.name for value in graph.output}
     kept = []
     lifted = False
@@ -194,7 +194,7 @@ def _lift_constants(graph: onnx.GraphProto, names: Names) -> None:
         replace_nodes(graph, kept)
 
 
-def _produce_outputs(graph: onnx.GraphProto, names: Names, node_names: Names) -> None:
+def _produce_outputs(graph: onnx.GraphProto, names: UniqueNames, node_names: UniqueNames) -> None:
     """A subgraph may not return a value of an outer graph as it is."""
     own = set(defined_values(graph))
     for output in graph.output:

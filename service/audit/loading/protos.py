@@ -45,7 +45,7 @@ def label(node: onnx.NodeProto) -> str:
     return node.name or f"{node.op_type}({next(filter(None, node.output), '')})"
 
 
-class Names:
+class UniqueNames:
     """Hands out each name once. A repeat gets a suffix that no `reserved` name has."""
 
     def __init__(self, reserved: Iterable[str]) -> None:

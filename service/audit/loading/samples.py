@@ -13,7 +13,7 @@ from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.loading.describe import required_inputs
 from halfcheck.service.audit.loading.files import files_in, listing, printable, reading, shown, unpacked
 from halfcheck.service.audit.loading.fitting import fit, is_positional
-from halfcheck.service.audit.loading.protos import Names
+from halfcheck.service.audit.loading.protos import UniqueNames
 from halfcheck.service.audit.loading.readers import (
     NAMED_FORMATS,
     TENSOR_FORMATS,
@@ -57,7 +57,7 @@ def load_samples(paths: Iterable[str | PathLike[str]], model: ir.Model) -> tuple
     notes: list[str] = []
     if gatherer.skipped:
         notes.append(f"Skipped {listing(gatherer.skipped)}: no input of the model is in there.")
-    names = Names(())
+    names = UniqueNames(())
     samples = []
     for name, arrays in gatherer.samples:
         name = names.claim(printable(name))

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.gpu.twin import Measurement, run_twin
-from halfcheck.gpu.weights import narrow_quickly, release_rounded
+from halfcheck.gpu.weights import narrow_quickly
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.rule import Rule
 from halfcheck.rewrites.structure.walk import names
@@ -106,7 +106,6 @@ class Fixer:
         device_runs = self._targets.runs("rewritten", "fp32", candidate.wide, widened, judge)
         device_runs += self._targets.runs("rewritten", "fp16", candidate.half, samples, judge)
         with self._scratch_file() as path:
-            release_rounded(subject.plain, candidate.half)
             narrow_quickly(candidate.half)
             save_model(candidate.half, path)
             verification = verify_file(path, subject, observations)

@@ -118,7 +118,7 @@ class Planner:
         scalers = self._rescale(model, streams, kept, changes)
         ports = {name for name, dtype in subject.port_types.items() if dtype == FLOAT}
         for node in regions.bridges(model, kept.keys() | scalers, ports).nodes:
-            kept.setdefault(node, regions.BRIDGE)
+            kept.setdefault(node, regions.CONTROL_FLOW if walk.bodies(node) else regions.BRIDGE)
         for node in model.graph.all_nodes():
             if node in kept and any(map(walk.is_float, (*node.inputs, *node.outputs))):
                 changes.add(KEEP_FP32, [origin(node)], "kept", kept[node])

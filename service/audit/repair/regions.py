@@ -24,6 +24,7 @@ ANGLE = "This arithmetic ends in a sine or cosine, which needs more digits than 
 STREAM = "Nothing bounds a residual stream, and other inputs can make it far larger than the samples did."
 RANGE = f"These values come within {LEAST_HEADROOM:g}x of overflow, or pass it."
 GUARD = "An epsilon here vanishes in fp16."
+CONTROL_FLOW = "Its body has nodes in fp32, and their values pass through it."
 BRIDGE = "These only carry values between fp32 nodes; in fp16 they would round them on the way."
 
 

@@ -1,6 +1,6 @@
 """Raises the effort until a candidate holds in simulation, then answers what the target devices object to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from halfcheck.rewrites.registry import RULES
@@ -25,16 +25,31 @@ _COMFORTABLE_STRAIN = 0.5
 class _Attempt:
     candidate: Candidate
     effort: Effort
-    on_samples: float
+    strain: Callable[[Observation], float]
     """The share of the tolerance that it uses."""
-    overall: float
-    """The same, with the variants."""
+    samples: Sequence[Observation]
+    with_variants: Sequence[Observation]
+
+    @property
+    def on_samples(self) -> float:
+        return max(map(self.strain, self.samples))
+
+    @property
+    def overall(self) -> float:
+        return max(map(self.strain, self.with_variants))
+
+    def exceeds(self, strain: float) -> bool:
+        """Stops at the first run that does, which spares the others."""
+        return any(self.strain(seen) > strain for seen in self.with_variants)
 
     def unless_beaten_by(self, costlier: "_Attempt") -> "_Attempt":
         """More fp32 must earn its place."""
-        if (self.on_samples <= 1) != (costlier.on_samples <= 1):
-            return self if self.on_samples <= 1 else costlier
-        gains = costlier.overall < _LEAST_GAIN * self.overall or costlier.overall <= 1 < self.overall
+        if self.on_samples > 1:
+            gains = costlier.on_samples <= 1 or costlier.on_samples < _LEAST_GAIN * self.on_samples
+            return costlier if gains else self
+        if costlier.on_samples > 1:
+            return self
+        gains = (self.exceeds(1) and not costlier.exceeds(1)) or self.exceeds(costlier.overall / _LEAST_GAIN)
         return costlier if gains else self
 
 
@@ -85,7 +100,7 @@ class Search:
     def _climb(self, planner: Planner) -> tuple[Candidate, bool]:
         best = self._try(planner, Effort.TARGETED)
         for effort in (Effort.ALL_STREAMS, Effort.ALL_BUT_MATMULS):
-            if best.overall > (_COMFORTABLE_STRAIN if effort == Effort.ALL_STREAMS else 1):
+            if best.exceeds(_COMFORTABLE_STRAIN if effort == Effort.ALL_STREAMS else 1):
                 best = best.unless_beaten_by(self._try(planner, effort))
         if best.on_samples > 1:
             last = self._try(planner, Effort.GUILTY_MATMULS)
@@ -98,13 +113,14 @@ class Search:
     def _try(self, planner: Planner, effort: Effort) -> _Attempt:
         candidate = planner.build(effort, self._device_faults())
         simulator = self.subject.simulator_of(candidate.half)
-        for seen in self.brief.observations:
-            outputs = simulator.attempt(seen.sample.feeds)
-            candidate.results[seen] = self.subject.standard.compare(seen.reference, outputs)
-        strains = {seen: metrics.strain(outputs) for seen, outputs in candidate.results.items()}
-        return _Attempt(
-            candidate, effort, max(strains[seen] for seen in self.observations), max(strains.values())
-        )
+
+        def strain(seen: Observation) -> float:
+            if seen not in candidate.results:
+                outputs = simulator.attempt(seen.sample.feeds)
+                candidate.results[seen] = self.subject.standard.compare(seen.reference, outputs)
+            return metrics.strain(candidate.results[seen])
+
+        return _Attempt(candidate, effort, strain, self.observations, self.brief.observations)
 
     def _satisfy_devices(
         self, planner: Planner, effort: Effort, candidate: Candidate

@@ -1,6 +1,7 @@
 """Checks a written model file, as its user will load it."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,14 +30,22 @@ class Verification:
 
 
 def verify_file(path: Path, subject: Subject, observations: Sequence[Observation]) -> Verification:
-    checks = [_full_checker(path, subject.upload), _plain_runtime(path, subject, observations[0])]
+    checker = _full_checker(path, subject.upload)
+    # ONNX Runtime takes as long to load the file as the simulation does, and needs no Python for it.
+    with ThreadPoolExecutor(1) as beside:
+        runtime = beside.submit(_plain_runtime, path, subject, observations[0])
+        simulated = _simulate_file(path, subject, observations)
+    return Verification([checker, runtime.result(), *simulated.checks], simulated.outputs)
+
+
+def _simulate_file(path: Path, subject: Subject, observations: Sequence[Observation]) -> Verification:
     compare = subject.standard.compare
     try:
         model = load_model(path).model
     except HalfcheckError as refusal:
-        checks.append(Check(name="reloads", passed=False, detail=str(refusal)))
-        return Verification(checks, compare(observations[0].reference, refusal))
-    checks.append(_same_ports(model, subject.upload))
+        reloads = Check(name="reloads", passed=False, detail=str(refusal))
+        return Verification([reloads], compare(observations[0].reference, refusal))
+    checks = [_same_ports(model, subject.upload)]
     simulator = subject.simulator_of(model)
     results = [compare(o.reference, simulator.attempt(o.sample.feeds)) for o in observations]
     for name, held_out in (("simulation", False), ("held_out_samples", True)):
