@@ -70,8 +70,9 @@ class Investigation:
             return
         # Some faults only show once the earlier ones are cured, so cure what was found and look again.
         cured: set[str] = set()
+        acquitted: set[tuple[str, str]] = set()
         for _ in range(_MOST_ROUNDS):
-            convicted = self._convict(evidence, sample, reference)
+            convicted = self._convict(evidence, sample, reference, acquitted)
             cure = {name for suspect in convicted for name in names(suspect.cure)}
             if cure <= cured:
                 self._blame_largest_step(evidence, sample, outputs)
@@ -93,16 +94,24 @@ class Investigation:
                 fault = replace(self._try(group, evidence, sample, reference), guilty=False)
             self._record(fault)
 
-    def _convict(self, evidence: Evidence, sample: Sample, reference: Outputs) -> list[Suspect]:
+    def _convict(
+        self, evidence: Evidence, sample: Sample, reference: Outputs, acquitted: set[tuple[str, str]]
+    ) -> list[Suspect]:
+        """`acquitted` gathers kinds and nodes. They are not tried again: no cure changes their trial."""
         convicted: list[Suspect] = []
         groups = _by_pattern(find_suspects(evidence))
         for group in sorted(groups, key=lambda group: group[0].kind in _SYMPTOM_KINDS):
             # A NaN or a flipped result may be just the symptom of a cause that is already convicted.
             causes = {suspect.node for suspect in convicted}
-            if group := [suspect for suspect in group if causes.isdisjoint(suspect.culprits)]:
-                for fault in self._weigh(group, evidence, sample, reference):
-                    self._record(fault)
-                    convicted += fault.suspects if fault.guilty else []
+            group = [suspect for suspect in group if causes.isdisjoint(suspect.culprits)]
+            if acquitted.issuperset((suspect.kind, suspect.name) for suspect in group):
+                continue
+            for fault in self._weigh(group, evidence, sample, reference):
+                self._record(fault)
+                if fault.guilty:
+                    convicted += fault.suspects
+                else:
+                    acquitted.update((suspect.kind, suspect.name) for suspect in fault.suspects)
         return convicted
 
     def _weigh(
