@@ -3,6 +3,7 @@
     python -m benchmarks.speed FOLDER [NAME...] [--autocast ENVIRONMENT]
 
 FOLDER is the one that `benchmarks.models` filled, and ENVIRONMENT the one that `benchmarks.autocast` made.
+AutoCast's model is left in FOLDER, for `benchmarks.accuracy` to score.
 """
 
 import argparse
@@ -22,7 +23,7 @@ def row(folder: Path, autocast: Path | None, scratch: Path) -> list[str]:
     cells += [f"{audit.seconds / floor.seconds:.1f}x", f"{audit.megabytes / floor.megabytes:.1f}x"]
     if autocast is None:
         return [*cells, "not run", ""]
-    other = measure(autocast_command(autocast, model, sample, scratch / "autocast.onnx"))
+    other = measure(autocast_command(autocast, model, sample, folder / "autocast.onnx"))
     return [
         *cells,
         f"{other.seconds:.0f} s, {other.megabytes:,.0f} MB",

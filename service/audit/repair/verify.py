@@ -1,7 +1,7 @@
 """Checks a written model file, as its user will load it."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,8 @@ from halfcheck.service.audit.report.runs import OutputMetrics, Run
 from halfcheck.service.audit.study import Observation
 from halfcheck.service.audit.subject import Subject
 
+_SIDE_BY_SIDE_UP_TO_BYTES = 2**29
+
 
 @dataclass(frozen=True)
 class Verification:
@@ -34,8 +36,14 @@ def verify_file(path: Path, subject: Subject, observations: Sequence[Observation
     # ONNX Runtime takes as long to load the file as the simulation does, and needs no Python for it.
     with ThreadPoolExecutor(1) as beside:
         runtime = beside.submit(_plain_runtime, path, subject, observations[0])
+        if _bytes_on_disk(path) > _SIDE_BY_SIDE_UP_TO_BYTES:
+            wait([runtime])  # Each holds its own copy of the weights.
         simulated = _simulate_file(path, subject, observations)
     return Verification([checker, runtime.result(), *simulated.checks], simulated.outputs)
+
+
+def _bytes_on_disk(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, path.with_name(f"{path.name}.data")) if file.exists())
 
 
 def _simulate_file(path: Path, subject: Subject, observations: Sequence[Observation]) -> Verification:
