@@ -5,6 +5,7 @@ import pytest
 
 from halfcheck.gpu.formats import FP16
 from halfcheck.service.audit import metrics
+from halfcheck.service.audit.diagnosis.wording import describe_outputs
 from tests.faults import changed, normal
 
 STANDARD = metrics.Standard(FP16, 1e-2, {"loose": 0.5})
@@ -42,6 +43,7 @@ def test_one_dead_row_fails_though_the_whole_is_close():
     output = compare(expected, changed(expected, 123, 0))
     assert output.relative_l2 < 1e-2
     assert (output.worst_row, output.passed) == (pytest.approx(1), False)
+    assert describe_outputs([output]).endswith("in its worst row")
 
 
 def test_a_row_near_zero_by_chance_is_no_alarm():
