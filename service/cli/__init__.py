@@ -1,11 +1,14 @@
 """The `halfcheck` command. Its modules import the engine late, so that `--help` answers at once."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
 import click
+
+from halfcheck.service.large_pages import with_large_pages
 
 # Each is a module of this package that holds a command of the same name.
 COMMANDS = ["audit", "gate", "rewrite", "devices", "example", "serve", "worker"]
@@ -37,6 +40,14 @@ def halfcheck() -> None:
       2  an input or option is unusable
       3  the audit could not run
     """
+
+
+def launch() -> NoReturn:
+    """The installed command. An audit starts over once, with a setting that a running process cannot take."""
+    environment = with_large_pages(os.environ)
+    if sys.platform == "linux" and sys.argv[1:2] == ["audit"] and environment != os.environ:
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+    main()
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

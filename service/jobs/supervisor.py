@@ -15,6 +15,7 @@ from typing import IO, Any
 import psutil
 
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
+from halfcheck.service.large_pages import with_large_pages
 from halfcheck.service.settings import Settings, format_size
 
 _POLL_SECONDS = 0.1
@@ -47,7 +48,7 @@ def run_child(request: dict[str, Any], folder: Path, settings: Settings, watch: 
         [sys.executable, "-P", "-m", "halfcheck.service.jobs.child"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=environment | {"TMPDIR": str(folder)},
+        env=with_large_pages(environment) | {"TMPDIR": str(folder)},
         # Ctrl-C is for the worker, which then hands the audit back.
         start_new_session=True,
     ) as child:

@@ -74,3 +74,21 @@ def test_the_child_does_not_outlive_a_killed_command(start):
     process.kill()
     # The pipes close only once the child, which shares them, is gone too.
     assert process.communicate(timeout=120) == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("command", "given", "tunables"),
+    [("audit", None, "glibc.malloc.hugetlb=1"), ("audit", "", ""), ("devices", None, None)],
+)
+def test_an_audit_starts_over_with_large_pages_and_the_same_arguments(monkeypatch, command, given, tunables):
+    program = """
+import os, sys
+from halfcheck.service import cli
+cli.main = lambda: print(ascii([os.environ.get("GLIBC_TUNABLES"), *sys.argv[1:]]))
+cli.launch()
+"""
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    if given is not None:
+        monkeypatch.setenv("GLIBC_TUNABLES", given)
+    printed = subprocess.check_output([sys.executable, "-c", program, command, "é $x.onnx"], text=True)
+    assert printed.splitlines() == [ascii([tunables, command, "é $x.onnx"])]
