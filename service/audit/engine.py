@@ -125,7 +125,7 @@ class _Audit:
             duration_s=time.monotonic() - self._started,
             verdict=outcome,
             summary=verdict.summarise(
-                outcome, deciding, found, None if options.rewrites == "none" else fixed
+                outcome, deciding, all_runs, found, None if options.rewrites == "none" else fixed
             ),
             basis=verdict.basis(sample_infos, deciding, stress),
             precision=options.precision,

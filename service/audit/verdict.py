@@ -11,9 +11,13 @@ from halfcheck.service.audit.report.runs import Run, StressResult
 
 
 def summarise(
-    verdict: Verdict, deciding: Sequence[Run], findings: Sequence[Finding], fixed: FixedModel | None
+    verdict: Verdict,
+    deciding: Sequence[Run],
+    runs: Sequence[Run],
+    findings: Sequence[Finding],
+    fixed: FixedModel | None,
 ) -> str:
-    """`deciding` are the original's half-precision runs."""
+    """`deciding` are the original's half-precision runs, among all `runs`."""
     precision = deciding[0].precision
     worst = max(run.error or 0.0 for run in deciding)
     if verdict == "safe":
@@ -31,10 +35,10 @@ def summarise(
         return f"{broken}."
     if verdict == "repaired":
         return f"{broken}; the fixed model holds (error {error(fixed.error)})."
-    failed = next(check for check in fixed.checks if not check.passed)
-    if failed.name in {"simulation", "held_out_samples", "onnxruntime"} and math.isfinite(fixed.error):
-        return f"{broken}, and the rewritten model fails verification too (error {error(fixed.error)})."
-    return f"{broken}, and the rewritten model fails verification too."
+    still = [r for r in runs if (r.graph, r.precision, r.passed) == ("rewritten", precision, False)]
+    finite = still and all(math.isfinite(run.error or 0.0) for run in still)
+    figure = f" ({_failing_figure(still)})" if finite else ""
+    return f"{broken}, and the rewritten model fails verification too{figure}."
 
 
 def _failing_figure(runs: Sequence[Run]) -> str:

@@ -280,3 +280,13 @@ def test_an_epsilon_is_not_blamed_for_the_rounding_around_it(run_audit):
     model = parse("g (float[64] x) => (float[64] y) { [guard] a = Add(x, eps) [sine] y = Sin(a) }", eps=1e-12)
     report = run_audit(model, {"x": normal(64, mean=900, scale=50)})
     assert findings(report, "error") == {("precision_loss", "sine")}
+
+
+def test_a_failure_in_one_row_is_summarised_by_that_row_for_both_models(run_audit):
+    model = parse("g (float[N, 16] x) => (float[N, 16] y) { [sq] s = Mul(x, x) [back] y = Div(s, x) }")
+    x = np.full((40000, 16), 0.01, np.float32)
+    x[7] = 1.5e-4
+    report = run_audit(model, {"x": x}, rewrites=["mean_to_sum"])
+    assert report.verdict == "unsafe"
+    assert report.error < report.tolerance
+    assert report.summary.count("error 1 in its worst row") == 2
