@@ -17,7 +17,7 @@ from onnx.backend.test.case.test_case import TestCase
 
 from halfcheck.gpu.formats import FP16
 from halfcheck.gpu.runtime import RunError
-from halfcheck.gpu.stand_ins import RANDOM_OPS
+from halfcheck.gpu.stand_ins import may_be_random
 from halfcheck.gpu.whole import run_file
 from halfcheck.service.audit import AuditOptions, HalfcheckError, audit, metrics
 from halfcheck.service.audit.loading import load_model, save_model
@@ -74,7 +74,7 @@ def _convert_and_simulate(path: Path, feeds: dict[str, Any], expected: dict[str,
     onnx.checker.check_model(converted, full_check=True)
     run_file(converted, feeds)
     subject.simulator_of(load_model(converted).model).run(feeds)
-    if subject.arrived_in_fp32 and not (RANDOM_OPS | {"Dropout"}) & set(subject.op_types.values()):
+    if subject.arrived_in_fp32 and not may_be_random(subject.op_types.values()):
         outputs = standard.compare(expected, reference)
         if not metrics.passed(outputs):
             return (

@@ -34,7 +34,7 @@ class _Step:
     last_uses: list[ir.Value]
 
 
-def _subgraphs(node: ir.Node) -> list[ir.Graph]:
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 
@@ -53,7 +53,7 @@ class Program:
         steps = self.steps[graph] = []
         last_step: dict[ir.Value, _Step] = {}
         for node in graph:
-            bodies = _subgraphs(node)
+            bodies = subgraphs(node)
             step = _Step(node, None if bodies else Kernel(node, self.model.opset_imports, self._seed), [])
             steps.append(step)
             if step.kernel:

@@ -1,6 +1,6 @@
 """Computes the nodes that ONNX Runtime's CPU provider refuses, or would not repeat from run to run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,11 @@ from halfcheck.gpu.formats import Array, carried
 RANDOM_OPS = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 )
+
+
+def may_be_random(op_types: Iterable[str]) -> bool:
+    """Dropout counts, because an input decides whether it draws."""
+    return not (RANDOM_OPS | {"Dropout"}).isdisjoint(op_types)
 
 
 def is_random(node: ir.Node, inputs: Sequence[Any]) -> bool:

@@ -10,6 +10,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
+from halfcheck.gpu.interpreter import subgraphs
 from halfcheck.gpu.placement import layout, roles
 from halfcheck.gpu.placement.kernel_table import input_types, load_table
 from halfcheck.gpu.placement.layout import Layout, Site, Transfer
@@ -95,8 +96,8 @@ class _Matching:
         for node in self._nodes.values():
             kernel = self._kernels.get(node)
             if kernel and kernel.provider == self._provider:
-                for attribute in node.attributes.values():
-                    for inner in attribute.as_graph() if attribute.type == ir.AttributeType.GRAPH else ():
+                for body in subgraphs(node):
+                    for inner in body:
                         self._kernels.setdefault(inner, kernel)
 
     def _absorb_vanished(self) -> None:

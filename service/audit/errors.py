@@ -1,5 +1,9 @@
 """Failures that a user can act on. Each carries one plain sentence."""
 
+import errno
+
+DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT)
+
 
 class HalfcheckError(Exception):
     """Base of every expected failure."""

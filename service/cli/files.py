@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.loading.files import data_file
 from halfcheck.service.audit.report import Report
 
 STANDARD_OUTPUT = Path("-")
@@ -60,7 +61,7 @@ def model_outputs(option: str, path: Path | None) -> dict[str, Path]:
     """A model's file, and the one that takes its weights when they exceed 2 GB."""
     if path == STANDARD_OUTPUT:
         raise UnusableInputError(f"{option} needs a file: a model cannot go to standard output.")
-    return {option: path, f"The weights of {option} in": Path(f"{path}.data")} if path else {}
+    return {option: path, f"The weights of {option} in": data_file(path)} if path else {}
 
 
 def check_outputs(

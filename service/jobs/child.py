@@ -5,7 +5,6 @@ It takes one JSON request on stdin, and answers with lines of JSON on stdout: an
 """
 
 import ctypes
-import errno
 import json
 import os
 import signal
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from halfcheck.service.audit import AuditOptions, HalfcheckError, audit
+from halfcheck.service.audit.errors import DISK_FULL_ERRNOS
 from halfcheck.service.audit.tuning import dedicate_process
 from halfcheck.service.gate import Policy, evaluate
 
@@ -67,7 +67,7 @@ def main() -> None:
     try:
         send("result", task(request, send))
     except HalfcheckError as error:
-        if getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        if getattr(error.__cause__, "errno", None) in DISK_FULL_ERRNOS:
             send("outage", str(error.__cause__))  # The worker's trouble, not the model's.
         else:
             send("failure", [str(error), error.exit_status])

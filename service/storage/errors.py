@@ -1,12 +1,11 @@
 """Why the service refuses a request. The API gives each kind its HTTP status."""
 
-import errno
 import os
 
 from obstore.exceptions import BaseError as BlobError
 from sqlalchemy.exc import InterfaceError, InternalError, OperationalError, TimeoutError
 
-from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
+from halfcheck.service.audit.errors import DISK_FULL_ERRNOS, CannotRunError, UnusableInputError
 from halfcheck.service.settings import format_size
 
 OUTAGES = (OperationalError, InterfaceError, InternalError, TimeoutError, BlobError, OSError)
@@ -39,7 +38,7 @@ def too_large(limit: int) -> TooLargeError:
 
 def is_disk_full(error: BaseException) -> bool:
     # obstore and the database drivers pass the cause on as text only. The last phrase is SQLite's.
-    phrases = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "disk is full")
+    phrases = (*map(os.strerror, DISK_FULL_ERRNOS), "disk is full")
     return any(phrase in str(error) for phrase in phrases)
 
 

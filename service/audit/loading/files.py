@@ -1,6 +1,5 @@
 """Folders and zip archives as people hand them over, and errors that show no path of this machine."""
 
-import errno
 import re
 import shutil
 import stat
@@ -11,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 
-from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
+from halfcheck.service.audit.errors import DISK_FULL_ERRNOS, CannotRunError, UnusableInputError
 from halfcheck.service.audit.loading import limits
 
 ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
@@ -132,5 +131,10 @@ def _extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path, pa
         with archive.open(member) as source, target.open("wb") as stream:
             shutil.copyfileobj(source, stream, 1 << 20)
     except OSError as error:
-        kind = CannotRunError if error.errno in (errno.ENOSPC, errno.EDQUOT) else UnusableInputError
+        kind = CannotRunError if error.errno in DISK_FULL_ERRNOS else UnusableInputError
         raise kind(f"Cannot unpack {shown(target)} from {shown(path)}: {error.strerror or error}.") from error
+
+
+def data_file(model: Path) -> Path:
+    """Where a saved model's weights go when they do not fit inside it."""
+    return Path(f"{model}.data")

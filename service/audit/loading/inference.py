@@ -9,6 +9,7 @@ import contextlib
 import onnx
 import onnx_ir as ir
 
+from halfcheck.rewrites.structure.walk import bodies
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.loading.describe import declared_shape, shape_text
 from halfcheck.service.audit.loading.protos import all_graphs
@@ -111,9 +112,8 @@ def _lacks_something_needed(node: ir.Node) -> bool:
 
 def _type_the_rest(graph: ir.Graph, declared: dict[str, onnx.TypeProto], opsets: dict[str, int]) -> None:
     for node in graph:
-        for attribute in node.attributes.values():
-            if attribute.type == ir.AttributeType.GRAPH:
-                _type_the_rest(attribute.as_graph(), declared, opsets)
+        for body in bodies(node):
+            _type_the_rest(body, declared, opsets)
         if any(value.name and value.type is None for value in node.outputs):
             type_outputs(node, opsets[node.domain])
         for value in node.outputs:

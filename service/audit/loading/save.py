@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
 from halfcheck.service.audit.loading import wire
+from halfcheck.service.audit.loading.files import data_file
 
 MAX_FILE_BYTES = 2**31 - 1
 """Protobuf parses nothing larger."""
@@ -82,7 +83,7 @@ def _save_whole(model: ir.Model, weights: list[_Weight], path: Path) -> bool:
 
 
 def _save_with_data_file(model: ir.Model, weights: list[_Weight], path: Path) -> None:
-    data_path = path.with_name(f"{path.name}.data")
+    data_path = data_file(path)
     places = {}
     with ExitStack() as stack:
         model_stream, data_stream = (stack.enter_context(_replacing(file)) for file in (path, data_path))

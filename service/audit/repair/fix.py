@@ -22,6 +22,7 @@ from halfcheck.service.audit.diagnosis.suspects import Evidence
 from halfcheck.service.audit.diagnosis.trials import Fault
 from halfcheck.service.audit.errors import CannotRunError
 from halfcheck.service.audit.loading import save_model
+from halfcheck.service.audit.loading.files import data_file
 from halfcheck.service.audit.repair import shares
 from halfcheck.service.audit.repair.changes import Changes
 from halfcheck.service.audit.repair.planner import Brief, Candidate
@@ -108,11 +109,11 @@ class Fixer:
         with self._scratch_file() as path:
             narrow_quickly(candidate.half)
             save_model(candidate.half, path)
-            verification = verify_file(path, subject, observations)
+            files = [file for file in (data_file(path), path) if file.exists()]
+            size = sum(file.stat().st_size for file in files)
+            verification = verify_file(path, size, subject, observations)
             checks = verification.checks + [device_check(run) for run in device_runs if decides(run)]
             verified = all(check.passed for check in checks)
-            files = [file for file in (path.with_name(f"{path.name}.data"), path) if file.exists()]
-            size = sum(file.stat().st_size for file in files)
             written = self._output is not None and (verified or keep_unverified)
             if self._output is not None and written:
                 for file in files:

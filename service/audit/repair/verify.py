@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from halfcheck.gpu.runtime import RunError
-from halfcheck.gpu.stand_ins import RANDOM_OPS
+from halfcheck.gpu.stand_ins import may_be_random
 from halfcheck.gpu.whole import run_file
 from halfcheck.service.audit import metrics
 from halfcheck.service.audit.diagnosis.wording import describe_outputs
@@ -31,19 +31,16 @@ class Verification:
     """Of the file in simulation, over all samples."""
 
 
-def verify_file(path: Path, subject: Subject, observations: Sequence[Observation]) -> Verification:
+def verify_file(path: Path, size: int, subject: Subject, observations: Sequence[Observation]) -> Verification:
+    """`size` is in bytes, and includes the model's data file."""
     checker = _full_checker(path, subject.upload)
     # ONNX Runtime takes as long to load the file as the simulation does, and needs no Python for it.
     with ThreadPoolExecutor(1) as beside:
         runtime = beside.submit(_plain_runtime, path, subject, observations[0])
-        if _bytes_on_disk(path) > _SIDE_BY_SIDE_UP_TO_BYTES:
+        if size > _SIDE_BY_SIDE_UP_TO_BYTES:
             wait([runtime])  # Each holds its own copy of the weights.
         simulated = _simulate_file(path, subject, observations)
     return Verification([checker, runtime.result(), *simulated.checks], simulated.outputs)
-
-
-def _bytes_on_disk(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, path.with_name(f"{path.name}.data")) if file.exists())
 
 
 def _simulate_file(path: Path, subject: Subject, observations: Sequence[Observation]) -> Verification:
@@ -115,7 +112,7 @@ def _plain_runtime(path: Path, subject: Subject, observation: Observation) -> Ch
     except RunError as failure:
         return Check(name="onnxruntime", passed=False, detail=str(failure))
     where = "It loads and runs in plain ONNX Runtime"
-    if outputs is None or any(op_type in RANDOM_OPS | {"Dropout"} for op_type in subject.op_types.values()):
+    if outputs is None or may_be_random(subject.op_types.values()):
         return Check(name="onnxruntime", passed=True, detail=f"{where}; its values there were not compared.")
     return _tolerance(
         "onnxruntime",
