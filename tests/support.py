@@ -1,11 +1,13 @@
 """Helpers that tests of every layer share."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from huggingface_hub import hf_hub_download
 
 
 def parse(graph, opset=18, **constants):
@@ -28,3 +30,10 @@ def require(available, what):
     if os.environ.get("CI"):
         pytest.fail(f"CI must provide {what}")
     pytest.skip(f"needs {what}")
+
+
+def minilm_file():
+    try:
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    except OSError:
+        require(False, "Xenova/all-MiniLM-L6-v2 from huggingface.co")

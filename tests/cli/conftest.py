@@ -4,7 +4,6 @@ import sys
 import pytest
 
 from halfcheck.service.cli import main
-from halfcheck.service.example import write_example
 
 
 @pytest.fixture(autouse=True)
@@ -13,11 +12,6 @@ def _empty_repository(tmp_path, monkeypatch):
     (tmp_path / ".git").mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "100")
-
-
-@pytest.fixture(scope="session")
-def example(tmp_path_factory):
-    return write_example(tmp_path_factory.mktemp("example"))
 
 
 @pytest.fixture

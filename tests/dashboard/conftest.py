@@ -6,7 +6,6 @@ import onnx_ir as ir
 import pytest
 
 from halfcheck.service.audit import AuditOptions, audit
-from halfcheck.service.example import write_example
 from tests.dashboard import chromium
 from tests.dashboard.harness import serving, write_hostile_model
 from tests.support import parse, require
@@ -43,11 +42,6 @@ def page(browser, serve):
 @pytest.fixture
 def site(serve):
     return serve()
-
-
-@pytest.fixture(scope="session")
-def example(tmp_path_factory):
-    return write_example(tmp_path_factory.mktemp("example"))
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,9 @@
 from contextlib import closing
 
-import numpy as np
-import onnx_ir as ir
 import pytest
 
 from halfcheck.gpu.providers import PROVIDERS
 from halfcheck.gpu.providers.base import DeviceError
-from halfcheck.service.audit import AuditOptions, audit
 from halfcheck.service.audit.devices.target import MeasuredTarget
 from tests.support import require
 
@@ -20,13 +17,3 @@ def webgpu():
         require(False, f"WebGPU ({error})")
     with closing(target):
         yield target
-
-
-@pytest.fixture
-def run_audit(tmp_path):
-    def run(model, feeds, **options):
-        ir.save(model, tmp_path / "model.onnx")
-        np.savez(tmp_path / "inputs.npz", **feeds)
-        return audit(tmp_path / "model.onnx", AuditOptions(inputs=[tmp_path / "inputs.npz"], **options))
-
-    return run

@@ -6,10 +6,10 @@ from onnx_shape_inference import infer_symbolic_shapes
 from halfcheck.gpu.formats import FP16
 from halfcheck.gpu.simulate import run_reference
 from halfcheck.service.audit.metrics import Standard
+from tests.faults import LAST
 from tests.support import parse
 
 CPU, WEBGPU, CUDA = "CPUExecutionProvider", "WebGpuExecutionProvider", "CUDAExecutionProvider"
-LAST = np.array([-1])
 
 
 def typed(graph, opset=18, **constants):

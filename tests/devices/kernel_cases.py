@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.faults import LAST
 from tests.support import parse
 
 
@@ -18,7 +19,6 @@ def _filled(shape, value):
     return np.full(shape, value, np.float16)
 
 
-LAST = np.array([-1])
 STATISTICS = {"s": _normal(4), "b": _normal(4), "m": _normal(4, mean=30), "v": _filled(4, 2e-7)}
 
 KERNEL_CASES = {

@@ -6,7 +6,8 @@ from halfcheck.rewrites.convert import to_fp16
 from halfcheck.service.audit.devices import Targets
 from halfcheck.service.audit.devices.target import Outcome, PredictedTarget
 from halfcheck.service.audit.sample import Sample
-from tests.devices.graphs import LAST, WEBGPU_FAULTS, judge_against, run_of, typed
+from tests.devices.graphs import WEBGPU_FAULTS, judge_against, run_of, typed
+from tests.faults import LAST
 
 LARGE = {"x": np.full((2, 16), 5000, np.float32)}
 

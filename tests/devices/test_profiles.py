@@ -8,9 +8,9 @@ from halfcheck.gpu.simulate import simulate
 from halfcheck.rewrites.convert import to_fp16
 from halfcheck.service.audit.loading import load_model
 from halfcheck.service.audit.metrics import largest_error, passed
-from tests.devices.graphs import LAST, judge_against, typed
+from tests.devices.graphs import judge_against, typed
 from tests.devices.kernel_cases import KERNEL_CASES
-from tests.faults import CASES
+from tests.faults import CASES, LAST
 
 SPREAD = "[sq] p = %s [avg] m = ReduceMean(p, last) [floor] e = Add(m, eps) [root] r = Sqrt(e)"
 RMS_NORM = SPREAD % "Pow(x, two)" + "[div] d = Div(x, r) [scale] y = Mul(w, d)"

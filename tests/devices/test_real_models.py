@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from huggingface_hub import hf_hub_download
 
 from halfcheck.gpu.providers import PROVIDERS
 from halfcheck.rewrites.convert import to_fp16
@@ -14,7 +13,7 @@ from halfcheck.service.audit.devices import Targets
 from halfcheck.service.audit.devices.target import PredictedTarget
 from halfcheck.service.audit.loading import generate_samples, load_model
 from tests.devices.graphs import judge_against, on_cpu, run_of
-from tests.support import require
+from tests.support import minilm_file
 
 LIGHT_MODELS = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 
@@ -56,10 +55,7 @@ def test_an_audit_of_inception_moves_lrn_to_the_gpu(webgpu, run_audit):
 
 
 def test_every_cpu_node_of_minilm_has_a_reason(webgpu):
-    try:
-        model = load_model(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))).model
-    except OSError:
-        require(False, "Xenova/all-MiniLM-L6-v2 from huggingface.co")
+    model = load_model(minilm_file()).model
     samples = generate_samples(model, {"batch_size": 1, "sequence_length": 8}, 0)[0][:1]
     targets = Targets(
         [webgpu, PredictedTarget(PROVIDERS["webgpu"], 0), PredictedTarget(PROVIDERS["cuda"], 0)]
@@ -80,5 +76,5 @@ def test_every_cpu_node_of_minilm_has_a_reason(webgpu):
     assert measured.placement_summary.gpu_flop_share > 0.999
     assert all(copy.bytes for copy in measured.placement_summary.copies)
     assert on_cpu(predicted) == on_cpu(measured)
-    # The real CUDA partitioner leaves the same two (benchmarks/cuda_placement.py).
+    # The real CUDA partitioner leaves the same two (benchmarks/device_placement.py).
     assert [each.fallback for each in on_cpu(cuda).values()] == ["intended"] * 2

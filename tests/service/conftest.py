@@ -7,7 +7,6 @@ import pytest
 from fastapi.testclient import TestClient
 
 from halfcheck.service.api.app import create_app
-from halfcheck.service.example import write_example
 from halfcheck.service.jobs.backend import Backend
 from halfcheck.service.settings import Settings
 from tests.service import servers
@@ -27,12 +26,6 @@ def s3(tmp_path_factory):
     require(servers.WEED and shutil.which("curl"), "seaweedfs and curl (.ci/install-servers)")
     with closing(servers.S3(tmp_path_factory.mktemp("s3"))) as server:
         yield server
-
-
-@pytest.fixture(scope="session")
-def example(tmp_path_factory):
-    """The paths of a model that overflows, and of its inputs."""
-    return write_example(tmp_path_factory.mktemp("example"))
 
 
 @pytest.fixture

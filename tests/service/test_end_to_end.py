@@ -15,7 +15,7 @@ from halfcheck.service.audit import AuditOptions, CannotRunError, UnusableInputE
 from halfcheck.service.client import audit_on_server
 from tests.service import models
 from tests.service.harness import HALFCHECK, clean_environment, running_server
-from tests.support import require
+from tests.support import minilm_file, require
 
 TOKEN = "test-token"
 
@@ -170,12 +170,7 @@ def test_a_client_that_gives_up_cancels_its_audit(server, tmp_path):
 
 
 def test_minilm_through_curl(server, tmp_path):
-    from huggingface_hub import hf_hub_download
-
-    try:
-        model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    except OSError:
-        require(False, "Xenova/all-MiniLM-L6-v2 from huggingface.co")
+    model = minilm_file()
     created = json.loads(curl(server, "audits", "-F", f"model=@{model}", "-F", "device=none"))
     server.wait_until(created["id"], "done")
     report = json.loads(curl(server, f"audits/{created['id']}/report"))

@@ -3,11 +3,18 @@ import onnx_ir as ir
 import pytest
 
 from halfcheck.service.audit import AuditOptions, audit
+from halfcheck.service.example import write_example
+
+
+@pytest.fixture(scope="session")
+def example(tmp_path_factory):
+    """The paths of a model that overflows, and of its inputs."""
+    return write_example(tmp_path_factory.mktemp("example"))
 
 
 @pytest.fixture
 def run_audit(tmp_path):
-    """Audits a model on the given samples, with no GPU. The fixed model goes to `tmp_path / "fixed.onnx"`."""
+    """Audits a model on the given samples, by default with no GPU. It writes `tmp_path / "fixed.onnx"`."""
 
     def run(model, *samples, **options):
         ir.save(model, tmp_path / "model.onnx")
