@@ -1,0 +1,106 @@
+"""A program written against the first release keeps working."""
+
+from contextlib import closing
+
+import pytest
+
+from halfcheck.service.api.app import create_app
+from halfcheck.service.audit import AuditOptions, Report, audit
+from halfcheck.service.jobs.backend import Backend
+from halfcheck.service.settings import Settings
+from tests.promises import surface
+from tests.promises.release import misfits, read_as_release, recorded
+
+
+def test_every_flag_means_what_it_did():
+    today = surface.flags()
+    for command, flags in recorded("flags").items():
+        for spelling, then in flags.items():
+            now = today[command][spelling]
+            assert not now["choices"] or set(then["choices"]) <= set(now["choices"]), spelling
+            assert bool(now["choices"]) <= bool(then["choices"]), spelling
+            assert now["required"] <= then["required"], spelling
+            assert now["repeatable"] >= then["repeatable"], spelling
+            for aspect in ("takes_value", "default", "variable"):
+                assert now[aspect] == then[aspect], (command, spelling, aspect)
+        assert not [name for name, flag in today[command].items() if flag["required"] and name not in flags]
+
+
+@pytest.mark.parametrize("name", recorded("python"))
+def test_a_public_python_name_is_used_as_it_was(name):
+    then, now = recorded("python")[name], surface.python_names()[name]
+    assert now.get("exit_status") == then.get("exit_status")
+    for aspect in ("fields", "bases"):
+        assert set(then.get(aspect, [])) <= set(now.get(aspect, []))
+    old, new = then.get("parameters", []), now.get("parameters", [])
+    positional = [parameter for parameter in old if parameter["kind"] != "KEYWORD_ONLY"]
+    assert new[: len(positional)] == positional
+    assert all(parameter in new for parameter in old)
+    assert all("default" in parameter for parameter in new if parameter not in old)
+
+
+def test_options_take_what_they_took_with_the_same_defaults():
+    then, now = recorded("options.schema"), AuditOptions.model_json_schema()
+    assert not list(misfits(then, now, then, now))
+    for name, field in then["properties"].items():
+        assert now["properties"][name]["default"] == field["default"], name
+
+
+def test_every_route_takes_and_answers_what_it_did(tmp_path):
+    with closing(Backend(Settings(data_dir=tmp_path))) as backend:
+        then, now = recorded("openapi"), create_app(backend).openapi()
+    for path, methods in then["paths"].items():
+        for method, old in methods.items():
+            new, where = now["paths"][path][method], f"{method} {path}"
+            assert new["operationId"] == old["operationId"]
+            assert not list(misfits(_parameters(old), _parameters(new), then, now, where))
+            for kind, body in old.get("requestBody", {}).get("content", {}).items():
+                schema = new["requestBody"]["content"][kind]["schema"]
+                assert not list(misfits(body["schema"], schema, then, now, where))
+            for status, answer in old["responses"].items():
+                for kind, body in answer.get("content", {}).items():
+                    schema = new["responses"][status]["content"][kind].get("schema", {})
+                    found = misfits(schema, body.get("schema", {}), now, then, where)
+                    # An audit's settings repeat what its own client asked for.
+                    assert not [misfit for misfit in found if ".settings." not in misfit]
+
+
+def _parameters(operation):
+    parameters = operation.get("parameters", [])
+    return {
+        "properties": {each["name"]: each["schema"] for each in parameters},
+        "required": [each["name"] for each in parameters if each["required"]],
+        "additionalProperties": False,
+    }
+
+
+def test_any_report_fits_the_releases_schema_and_keeps_its_fields():
+    then, now = recorded("report.schema"), Report.model_json_schema(mode="serialization")
+    assert not list(misfits(now, then, now, then))
+    for name, record in then["$defs"].items():
+        assert set(record["properties"]) <= set(now["$defs"][name]["properties"]), name
+
+
+def test_a_new_report_is_read_by_the_releases_schema(example):
+    model, inputs = example
+    report = audit(model, AuditOptions(inputs=[inputs], devices=["none"], predict=["webgpu"]))
+    assert report.verdict == "repaired"
+    read_as_release(report.model_dump_json())
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda schema: schema["properties"]["verdict"]["enum"].append("maybe"), "$.verdict may be other"),
+        (lambda schema: schema["required"].remove("summary"), "$.summary may be missing"),
+        (
+            lambda schema: schema["$defs"]["Finding"]["properties"]["node"].update(type="null"),
+            "[].node may be",
+        ),
+    ],
+)
+def test_a_breaking_change_of_a_schema_is_noticed(change, complaint):
+    then, now = recorded("report.schema"), recorded("report.schema")
+    change(now)
+    (misfit,) = misfits(now, then, now, then)
+    assert complaint in misfit
