@@ -15,11 +15,13 @@ import numpy as np
 
 from benchmarks.models import NAMES, SAMPLE_FILES
 from halfcheck.gpu.formats import FP16
-from halfcheck.gpu.simulate import Simulator
-from halfcheck.gpu.whole import run_file
-from halfcheck.service.audit import AuditOptions, audit, figures, metrics
-from halfcheck.service.audit.loading import load_model
+from halfcheck.gpu.providers.cpu import run_file
+from halfcheck.gpu.simulation.program import Simulator
+from halfcheck.service.audit import AuditOptions, audit
+from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.models.load import load_model
 from halfcheck.service.audit.repair import shares
+from halfcheck.service.audit.report import figures
 
 Test = tuple[dict[str, Any], dict[str, Any]]
 

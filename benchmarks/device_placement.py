@@ -15,11 +15,11 @@ from halfcheck.gpu.placement.kernel_table import load_table
 from halfcheck.gpu.placement.layout import Site
 from halfcheck.gpu.placement.predicted import predicted_layout
 from halfcheck.gpu.placement.traced import traced_layout
-from halfcheck.gpu.profiles import fusions
 from halfcheck.gpu.providers import PROVIDERS
 from halfcheck.gpu.providers.process import DeviceProcess
+from halfcheck.gpu.simulation import fusions
 from halfcheck.rewrites.convert import to_fp16
-from halfcheck.service.audit.loading import load_model
+from halfcheck.service.audit.models.load import load_model
 
 HEADER = "| Model | Nodes | Agree | Of those that run | Copies: real, predicted | Fused norms: likewise |"
 
@@ -38,7 +38,7 @@ def row(process: DeviceProcess, path: Path) -> str:
         raise SystemExit(f"{path}: {execution.error}")
     real = traced_layout(model, execution.trace, provider)
     predicted = predicted_layout(model, provider.ort_name, table)
-    fates = [(fate(site), fate(predicted.sites[name])) for name, site in real.sites.items()]
+    fates = [(fate(site), fate(predicted.places[name])) for name, site in real.places.items()]
     running = [pair for pair in fates if pair[0] != "dropped"]
     agree, agree_running = (sum(a == b for a, b in pairs) / len(pairs) for pairs in (fates, running))
     norms = sum("LayerNormFusion" in each.name for each in execution.trace.kernels)

@@ -16,11 +16,13 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 
 from halfcheck.gpu.formats import FP16
+from halfcheck.gpu.interpreter.stand_ins import may_be_random
+from halfcheck.gpu.providers.cpu import run_file
 from halfcheck.gpu.runtime import RunError
-from halfcheck.gpu.stand_ins import may_be_random
-from halfcheck.gpu.whole import run_file
-from halfcheck.service.audit import AuditOptions, HalfcheckError, audit, metrics
-from halfcheck.service.audit.loading import load_model, save_model
+from halfcheck.service.audit import AuditOptions, HalfcheckError, audit
+from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.models.load import load_model
+from halfcheck.service.audit.models.save import save_model
 from halfcheck.service.audit.subject import Subject
 
 PASSED, OUT_OF_SCOPE, REFUSED, FAILED = "passed", "not run by ONNX Runtime", "refused clearly", "FAILED"

@@ -30,7 +30,7 @@ def _write_stack(folder: Path, blocks: int, width: int, rows: int, samples: int)
     import onnx
     import onnx_ir as ir
 
-    from halfcheck.service.audit.loading import save_model
+    from halfcheck.service.audit.models.save import save_model
 
     body = "".join(_BLOCK.format(i=i, next=i + 1) for i in range(blocks))
     header = '<ir_version: 10, opset_import: ["": 17]>'

@@ -12,13 +12,14 @@ from contextlib import closing
 from pathlib import Path
 
 from halfcheck.gpu.formats import FP16
-from halfcheck.gpu.profiles import device_profile
 from halfcheck.gpu.providers import PROVIDERS
-from halfcheck.gpu.simulate import IDEAL, Simulator, run_reference
+from halfcheck.gpu.simulation.devices import device_profile
+from halfcheck.gpu.simulation.program import IDEAL, Simulator, run_reference
 from halfcheck.service.audit import AuditOptions, audit
+from halfcheck.service.audit.compare.metrics import Standard, largest_error
 from halfcheck.service.audit.devices.target import MeasuredTarget
-from halfcheck.service.audit.loading import load_model, load_samples
-from halfcheck.service.audit.metrics import Standard, largest_error
+from halfcheck.service.audit.inputs.samples import load_samples
+from halfcheck.service.audit.models.load import load_model
 
 
 def row(webgpu: MeasuredTarget, folder: Path, fixed: Path) -> str:

@@ -5,7 +5,7 @@ from functools import partial
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import to_float16
-from halfcheck.gpu.kernels import EXACT_KEY, exact_source
+from halfcheck.gpu.interpreter.kernels import EXACT_KEY, exact_source
 
 
 def narrow_quickly(model: ir.Model) -> None:

@@ -16,9 +16,9 @@ from halfcheck.rewrites.provenance import inherit_origin
 from halfcheck.rewrites.retype import FLOAT, FLOAT16, retype_attributes, retyped
 from halfcheck.rewrites.structure.walk import bodies, is_constant
 
-Signature = tuple[Sequence[bool], Sequence[bool]]
+HalfSlots = tuple[Sequence[bool], Sequence[bool]]
 """Whether each formal input, and each formal output, may be fp16. The last entry covers any further ones."""
-Signatures = Mapping[tuple[str, str], Signature]
+RuntimeSlots = Mapping[tuple[str, str], HalfSlots]
 
 _FLOATS = (FLOAT, FLOAT16, ir.DataType.BFLOAT16)
 _UNCONVERTED_OPS = frozenset(
@@ -40,7 +40,7 @@ def to_fp16(
     keep_fp32: Collection[str] = (),
     *,
     port_types: Mapping[str, ir.DataType] | None = None,
-    signatures: Signatures | None = None,
+    signatures: RuntimeSlots | None = None,
 ) -> ir.Model:
     """A copy of a prepared fp32 model with every float tensor in fp16 where its op allows.
 
@@ -53,7 +53,7 @@ def to_fp16(
 
 
 @cache
-def _standard_signature(domain: str, op_type: str, version: int) -> Signature | None:
+def _standard_signature(domain: str, op_type: str, version: int) -> HalfSlots | None:
     if not onnx.defs.has(op_type, version, domain):
         return None
     schema = onnx.defs.get_schema(op_type, version, domain)
@@ -69,7 +69,7 @@ def _is_float(value: ir.Value | None) -> bool:
 
 
 class _Conversion:
-    def __init__(self, model: ir.Model, keep_fp32: Collection[str], signatures: Signatures) -> None:
+    def __init__(self, model: ir.Model, keep_fp32: Collection[str], signatures: RuntimeSlots) -> None:
         self._model = model
         self._keep_fp32 = keep_fp32
         self._signatures = signatures
@@ -116,7 +116,7 @@ class _Conversion:
                 _set_type(value, own_type)
             self._convert_graph(body, [own_type] * len(body.outputs))
 
-    def _half_slots(self, node: ir.Node) -> Signature:
+    def _half_slots(self, node: ir.Node) -> HalfSlots:
         if (
             node.name in self._keep_fp32
             or KEEP_FP32_KEY in node.metadata_props

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from halfcheck.rewrites.builder import Builder, initializer
 from halfcheck.rewrites.names import Names
-from halfcheck.rewrites.rules.patterns.values import array, is_constant, operands
+from halfcheck.rewrites.rules.patterns.values import array, is_foldable, operands
 
 # Earlier versions want every initializer to be an input too.
 FIRST_IR_WITH_CONSTANTS = 4
@@ -99,14 +99,14 @@ def take_over(new: ir.Value, old: ir.Value) -> None:
 
 def _extent(match: Match) -> tuple[list[ir.Node], list[ir.Value]]:
     """The nodes between the match's inputs and its root, in running order, and what they read."""
-    boundary = dict.fromkeys(value for value in match.inputs if value is not None and not is_constant(value))
+    boundary = dict.fromkeys(value for value in match.inputs if value is not None and not is_foldable(value))
     nodes: dict[ir.Node, None] = {}
     pending = [match.root]
     while pending:
         node = pending[-1]
         # Matchers look through a CastLike without following the tensor that lends its type.
         ends = operands(node)[1:] if node.op_type == "CastLike" else []
-        inside = [value for value in operands(node) if value not in boundary and not is_constant(value)]
+        inside = [value for value in operands(node) if value not in boundary and not is_foldable(value)]
         earlier = []
         for value in inside:
             if (producer := value.producer()) is None or value in ends:

@@ -75,7 +75,7 @@ class _Session:
         self._server = f"{http.base_url.scheme}://{http.base_url.netloc.decode()}"
 
     def submit(self, model: Path, options: AuditOptions) -> Audit:
-        from halfcheck.service.audit.loading import model_files  # Imported late: it loads onnx.
+        from halfcheck.service.audit.models.load import model_files  # Imported late: it loads onnx.
 
         graph, data = model_files(model)
         samples = list(_sample_files(options.inputs))
@@ -216,9 +216,9 @@ def _error(exit_status: int | None) -> type[HalfcheckError]:
 
 def _sample_files(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
     """Each file with its name on the server. A folder's files keep their paths within it."""
-    from halfcheck.service.audit.loading.files import files_in, reading, shown
-    from halfcheck.service.audit.loading.protos import UniqueNames
-    from halfcheck.service.audit.loading.readers import NAMED_FORMATS, TENSOR_FORMATS
+    from halfcheck.service.audit.inputs.readers import NAMED_FORMATS, TENSOR_FORMATS
+    from halfcheck.service.audit.models.files import files_in, reading, shown
+    from halfcheck.service.audit.models.protos import UniqueNames
 
     folders = UniqueNames(())
     for path in paths:

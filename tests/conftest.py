@@ -1,9 +1,15 @@
+from contextlib import closing
+
 import numpy as np
 import onnx_ir as ir
 import pytest
 
+from halfcheck.gpu.providers import PROVIDERS
+from halfcheck.gpu.providers.base import DeviceError
 from halfcheck.service.audit import AuditOptions, audit
+from halfcheck.service.audit.devices.target import MeasuredTarget
 from halfcheck.service.example import write_example
+from tests.support import require
 
 
 @pytest.fixture(scope="session")
@@ -25,3 +31,14 @@ def run_audit(tmp_path):
         return audit(tmp_path / "model.onnx", AuditOptions(inputs=inputs, **options))
 
     return run
+
+
+@pytest.fixture(scope="session")
+def webgpu():
+    """The real provider, in one child process that the tests share."""
+    try:
+        target = MeasuredTarget(PROVIDERS["webgpu"], seed=0)
+    except DeviceError as error:
+        require(False, f"WebGPU ({error})")
+    with closing(target):
+        yield target

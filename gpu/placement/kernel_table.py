@@ -8,9 +8,9 @@ from importlib.resources import files
 
 import onnx_ir as ir
 
-Signature = Mapping[str, str]
+KernelTypes = Mapping[str, str]
 """One kernel's types, separated by spaces, by input (`i0`) or output (`o0`)."""
-Versions = Mapping[str, list[Signature]]
+Versions = Mapping[str, list[KernelTypes]]
 """An op's kernels, by the opset that introduced each version of it, in rising order."""
 
 
@@ -58,11 +58,11 @@ def input_types(node: ir.Node) -> str:
     return " and ".join(dict.fromkeys(names)) or "none"
 
 
-def _at_opset(versions: Versions, opset: int) -> list[Signature] | None:
+def _at_opset(versions: Versions, opset: int) -> list[KernelTypes] | None:
     return next((versions[since] for since in reversed(list(versions)) if int(since) <= opset), None)
 
 
-def _unsupported(node: ir.Node, signature: Signature) -> list[str]:
+def _unsupported(node: ir.Node, signature: KernelTypes) -> list[str]:
     names = []
     for slot, allowed in signature.items():
         values, position = node.inputs if slot[0] == "i" else node.outputs, int(slot[1:])

@@ -7,7 +7,7 @@ from halfcheck.gpu.runtime import CPU_PROVIDER
 
 
 @dataclass(frozen=True)
-class Site:
+class Place:
     """Where one node ends up."""
 
     provider: str
@@ -31,7 +31,7 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Layout:
-    sites: dict[str, Site]
+    places: dict[str, Place]
     """By node name, in graph order."""
     transfers: list[Transfer]
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from halfcheck.gpu.formats import HALF_TYPES
 from halfcheck.gpu.placement import layout, roles
 from halfcheck.gpu.placement.kernel_table import KernelTable
-from halfcheck.gpu.placement.layout import Layout, Site, Transfer
+from halfcheck.gpu.placement.layout import Layout, Place, Transfer
 from halfcheck.gpu.placement.optimiser import Simplified
 from halfcheck.gpu.runtime import CPU_PROVIDER
 
@@ -27,12 +27,12 @@ _SMALL_CONSTANT = 100
 
 def predicted_layout(model: ir.Model, provider: str, table: KernelTable) -> Layout:
     prediction = _Prediction(model, provider, table)
-    sites = {node.name or "": site for node, site in prediction.sites.items()}
+    places = {node.name or "": place for node, place in prediction.places.items()}
     transfers = [
         Transfer(value.name or "", "to_device" if value in prediction.on_host else "to_host")
         for value in prediction.copied
     ]
-    return Layout(sites, transfers)
+    return Layout(places, transfers)
 
 
 def _reads_from_host(node: ir.Node, position: int) -> bool:
@@ -47,45 +47,45 @@ class _Prediction:
         self._constants = roles.constant_nodes(model)
         self._shapes = roles.shape_nodes(model, self._constants)
         self._graph = Simplified(model, self._constants)
-        self.sites: dict[ir.Node, Site] = {}
+        self.places: dict[ir.Node, Place] = {}
         self.on_host: set[ir.Value] = set()
         self.copied: dict[ir.Value, None] = {}
         # ONNX Runtime looks for nodes to leave on the CPU only downstream of a Shape or a Size.
         self._after_shape: set[ir.Value | None] = set()
         for node in model.graph.all_nodes():
-            site = self.sites[node] = self._site(node)
-            if site.kernel == node.name:
-                self._track_memory(node, site)
+            place = self.places[node] = self._place(node)
+            if place.kernel == node.name:
+                self._track_memory(node, place)
 
-    def _track_memory(self, node: ir.Node, site: Site) -> None:
+    def _track_memory(self, node: ir.Node, place: Place) -> None:
         inputs = self._graph.inputs(node)
-        if not site.on_gpu or node.op_type in _WRITES_TO_HOST:
+        if not place.on_gpu or node.op_type in _WRITES_TO_HOST:
             self.on_host.update(node.outputs)
-            if site.on_gpu or self._after_shape.intersection(inputs):
+            if place.on_gpu or self._after_shape.intersection(inputs):
                 self._after_shape.update(node.outputs)
         for position, value in enumerate(inputs):
             if value is None or value.producer() is None or self._graph.is_constant(value):
                 continue
-            if (value in self.on_host) != (not site.on_gpu or _reads_from_host(node, position)):
+            if (value in self.on_host) != (not place.on_gpu or _reads_from_host(node, position)):
                 self.copied[value] = None
 
-    def _site(self, node: ir.Node) -> Site:
+    def _place(self, node: ir.Node) -> Place:
         if node in self._constants:
-            return Site(self._provider, layout.FOLDED)
+            return Place(self._provider, layout.FOLDED)
         if node in self._graph.idle or node in self._graph.unread:
-            return Site(self._provider, layout.REMOVED)
+            return Place(self._provider, layout.REMOVED)
         if node in self._graph.repeats:
-            return self.sites[self._graph.repeats[node]]
+            return self.places[self._graph.repeats[node]]
         missing = self._table.why_missing(node, self._opsets)
         if missing and self._table.is_expanded(node, self._opsets):
-            return Site(self._provider, layout.EXPANDED, kernel=node.name)
+            return Place(self._provider, layout.EXPANDED, kernel=node.name)
         if not missing and not self._prefers_cpu(node):
-            return Site(self._provider, kernel=node.name)
+            return Place(self._provider, kernel=node.name)
         if node in self._shapes:
-            return Site(CPU_PROVIDER, layout.SHAPE_COMPUTATION, "intended", node.name)
+            return Place(CPU_PROVIDER, layout.SHAPE_COMPUTATION, "intended", node.name)
         if missing:
-            return Site(CPU_PROVIDER, missing, "unintended", node.name)
-        return Site(CPU_PROVIDER, layout.CPU_PREFERRED, "intended", node.name)
+            return Place(CPU_PROVIDER, missing, "unintended", node.name)
+        return Place(CPU_PROVIDER, layout.CPU_PREFERRED, "intended", node.name)
 
     def _prefers_cpu(self, node: ir.Node) -> bool:
         """ONNX Runtime keeps a node on the CPU when moving it would only add a copy."""

@@ -7,9 +7,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from halfcheck.gpu.flops import MATMUL_OPS, node_flops
+from halfcheck.gpu.interpreter.flops import MATMUL_OPS, node_flops
 from halfcheck.gpu.runtime import RunError
-from halfcheck.gpu.simulate import Simulator
+from halfcheck.gpu.simulation.program import Simulator
 
 
 class Sizes:

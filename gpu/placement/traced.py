@@ -10,10 +10,10 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from halfcheck.gpu.interpreter import subgraphs
+from halfcheck.gpu.interpreter.walk import subgraphs
 from halfcheck.gpu.placement import layout, roles
 from halfcheck.gpu.placement.kernel_table import input_types, load_table
-from halfcheck.gpu.placement.layout import Layout, Site, Transfer
+from halfcheck.gpu.placement.layout import Layout, Place, Transfer
 from halfcheck.gpu.placement.optimiser import Simplified
 from halfcheck.gpu.placement.trace import Kernel, Trace
 from halfcheck.gpu.providers.base import Provider
@@ -35,7 +35,7 @@ def traced_layout(model: ir.Model, trace: Trace, provider: Provider) -> Layout:
         if kernel.op_type in _COPY_OPS
         for size in [trace.copied_bytes.get(kernel.name)]
     ]
-    return Layout(_Matching(model, trace, provider).sites(), transfers)
+    return Layout(_Matching(model, trace, provider).places(), transfers)
 
 
 class _Matching:
@@ -57,17 +57,17 @@ class _Matching:
             self._include_bodies()
         self._absorb_vanished()
 
-    def sites(self) -> dict[str, Site]:
-        sites: dict[str, Site] = {}
+    def places(self) -> dict[str, Place]:
+        places: dict[str, Place] = {}
         # Backwards, because a dropped node is listed with the provider of the node that read it.
         for name, node in reversed(self._nodes.items()):
             if kernel := self._kernels.get(node):
-                sites[name] = self._running(node, kernel)
+                places[name] = self._running(node, kernel)
                 continue
-            readers = (sites[each.name].provider for each in node.successors() if each.name in sites)
+            readers = (places[each.name].provider for each in node.successors() if each.name in places)
             provider = next(readers, self._trace.sole_provider or self._provider)
-            sites[name] = Site(provider, layout.FOLDED if node in self._constants else layout.REMOVED)
-        return dict(reversed(sites.items()))
+            places[name] = Place(provider, layout.FOLDED if node in self._constants else layout.REMOVED)
+        return dict(reversed(places.items()))
 
     def _survivors(self) -> dict[ir.Node, Kernel]:
         """The nodes that are still there, under their own name or with a suffix."""
@@ -143,7 +143,7 @@ class _Matching:
     def _is_expansion(self, kernel: Kernel) -> bool:
         return any(_EXPANSION_MARK in name for name in (*kernel.inputs, *kernel.outputs))
 
-    def _expanded(self, last: Kernel) -> Site:
+    def _expanded(self, last: Kernel) -> Place:
         """An op that became several is a fallback if any of them works on data on the CPU."""
         parts, pending = {}, [last]
         while pending:
@@ -156,8 +156,8 @@ class _Matching:
         for part in parts.values():
             if part.provider == CPU_PROVIDER and part.name in self._on_data:
                 reason = f"It expands into other ops, and {self._title} declined a {part.op_type} among them."
-                return Site(CPU_PROVIDER, reason, "unintended", last.name)
-        return Site(self._provider, layout.EXPANDED, kernel=last.name)
+                return Place(CPU_PROVIDER, reason, "unintended", last.name)
+        return Place(self._provider, layout.EXPANDED, kernel=last.name)
 
     @cached_property
     def _on_data(self) -> set[str]:
@@ -169,23 +169,23 @@ class _Matching:
                 found.update([] if kernel.name.startswith("InsertedPrecisionFreeCast") else [kernel.name])
         return found
 
-    def _running(self, node: ir.Node, kernel: Kernel) -> Site:
+    def _running(self, node: ir.Node, kernel: Kernel) -> Place:
         survivor = self._survivor_of.get(kernel.name)
         if survivor is None and self._is_expansion(kernel) and node not in self._shapes:
             return self._expanded(kernel)
-        site = Site(kernel.provider, kernel=kernel.name)
+        place = Place(kernel.provider, kernel=kernel.name)
         if kernel.provider == CPU_PROVIDER:
             if node in self._shapes:
-                return replace(site, reason=layout.SHAPE_COMPUTATION, fallback="intended")
+                return replace(place, reason=layout.SHAPE_COMPUTATION, fallback="intended")
             if kernel.name in self._trace.prefers_cpu:
-                return replace(site, reason=layout.CPU_PREFERRED, fallback="intended")
-            return replace(site, reason=self._why_declined(survivor or node), fallback="unintended")
+                return replace(place, reason=layout.CPU_PREFERRED, fallback="intended")
+            return replace(place, reason=self._why_declined(survivor or node), fallback="unintended")
         if kernel.provider != self._provider:
-            return replace(site, reason=self._why_declined(node))
+            return replace(place, reason=self._why_declined(node))
         if survivor is node or node in self._repeats or (survivor is None and kernel.op_type == node.op_type):
-            return site
+            return place
         host = f"node '{survivor.name}'" if survivor is not None else f"one {kernel.op_type} kernel"
-        return replace(site, reason=f"Fused into {host}.")
+        return replace(place, reason=f"Fused into {host}.")
 
     def _why_declined(self, node: ir.Node) -> str:
         known = self._table and self._table.why_missing(node, self._model.opset_imports)

@@ -19,7 +19,7 @@ from halfcheck.rewrites.rules.patterns.values import (
     FP16_SMALLEST_NORMAL,
     Array,
     array,
-    is_constant,
+    is_foldable,
     made_by,
     only_reader,
     operands,
@@ -40,7 +40,7 @@ def match(node: ir.Node, context: Context) -> Match | Refusal:
     if isinstance(norm, Refusal):
         return norm
     parameters = operands(node)[1:]
-    if not all(map(is_constant, parameters)):
+    if not all(map(is_foldable, parameters)):
         return Refusal(node, "Its parameters are not all constants.")
     scale, shift, mean, variance = (array(value).astype(np.float64) for value in parameters)
     with np.errstate(all="ignore"):
@@ -52,7 +52,7 @@ def match(node: ir.Node, context: Context) -> Match | Refusal:
 
     linear = made_by(norm.x, "Conv", "ConvTranspose", "Gemm")
     foldable = (
-        linear and only_reader(linear.outputs[0]) is node and all(map(is_constant, operands(linear)[1:]))
+        linear and only_reader(linear.outputs[0]) is node and all(map(is_foldable, operands(linear)[1:]))
     )
     if linear and foldable and all(_fits(folded) for folded in _folded(linear, affine)):
         return Match(node, linear.inputs, lambda b: _into_linear(b, linear, affine))

@@ -43,7 +43,7 @@ def match(node: ir.Node, context: Context) -> Match | Refusal | None:
 
     narrows = x.dtype == ir.DataType.DOUBLE
     warnings = ["A provider may compute the statistics of this float64 norm in float32."] if narrows else []
-    return Match(root, [x, norm.uncentered or norm.twin, scale, shift], build, warnings)
+    return Match(root, [x, norm.uncentered or norm.squared, scale, shift], build, warnings)
 
 
 def _first_trailing_axis(axes: Axes, x: ir.Value) -> int | None:

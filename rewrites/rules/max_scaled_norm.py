@@ -16,7 +16,7 @@ from halfcheck.rewrites.rules.patterns.values import FP16_SMALLEST_NORMAL
 
 def match(node: ir.Node, context: Context) -> Match | None:
     norm = find_norm(node)
-    return None if norm is None else Match(node, [norm.x, norm.twin], lambda b: _build(b, norm))
+    return None if norm is None else Match(node, [norm.x, norm.squared], lambda b: _build(b, norm))
 
 
 def _build(b: Builder, norm: Norm) -> ir.Value:

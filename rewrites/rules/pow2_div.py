@@ -8,14 +8,7 @@ import onnx_ir as ir
 
 from halfcheck.rewrites.builder import Builder
 from halfcheck.rewrites.rule import Context, Match, Refusal, Rule
-from halfcheck.rewrites.rules.patterns.values import (
-    constant,
-    is_float,
-    made_by,
-    not_float,
-    operands,
-    squared,
-)
+from halfcheck.rewrites.rules.patterns.values import constant, is_float, made_by, not_float, operands, squared
 
 _NEVER_NEGATIVE = frozenset({"Shape", "Size", "Abs", "Relu", "Exp", "Sqrt", "Sigmoid", "Softplus"})
 _KEEP_SIGN_OF_FIRST = frozenset(

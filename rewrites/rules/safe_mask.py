@@ -17,8 +17,8 @@ from halfcheck.rewrites.rules.patterns.values import (
     Array,
     constant,
     floor_of,
-    is_constant,
     is_float,
+    is_foldable,
     scalar,
 )
 
@@ -43,7 +43,7 @@ _ATTENTION_BIASES = {
 def match(node: ir.Node, context: Context) -> Match | Refusal | None:
     output = node.outputs[0]
     # A constant that is only renamed or reshaped is rewritten at the node that reads it.
-    if not is_float(output) or is_constant(output):
+    if not is_float(output) or is_foldable(output):
         return None
     if node.op_type == "ConstantOfShape":
         fill = node.attributes.get_tensor("value")

@@ -9,8 +9,8 @@ from halfcheck.rewrites.builder import Builder
 from halfcheck.rewrites.rule import Context, Match, Refusal, Rule
 from halfcheck.rewrites.rules.patterns.values import (
     either_order,
-    is_constant,
     is_float,
+    is_foldable,
     is_single,
     made_by,
     only_reader,
@@ -26,7 +26,7 @@ def match(node: ir.Node, context: Context) -> Match | Refusal | None:
         if matmul is None or len(matmul.inputs) != 2 or not is_float(product):
             continue
         # Scaling a weight here would leave a constant for the runtime to fold, perhaps in fp16.
-        scaled = next((value for value in operands(matmul) if not is_constant(value)), None)
+        scaled = next((value for value in operands(matmul) if not is_foldable(value)), None)
         if scaled is None or not (is_single(scale, product) and is_single(scale, scaled)):
             continue
         # A computed scale is nearly always 1 / sqrt(d), from the shape.
@@ -35,7 +35,7 @@ def match(node: ir.Node, context: Context) -> Match | Refusal | None:
             continue
         if only_reader(matmul.outputs[0]) is not node:
             # After a weight, that is just an activation such as GELU's x * 0.5.
-            if any(map(is_constant, operands(matmul))):
+            if any(map(is_foldable, operands(matmul))):
                 continue
             return Refusal(node, "The unscaled product is also needed elsewhere.")
         return _move(node, matmul, operands(matmul).index(scaled), scale)

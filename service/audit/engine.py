@@ -10,18 +10,21 @@ import onnx_ir as ir
 
 from halfcheck.gpu.formats import FORMATS
 from halfcheck.gpu.runtime import RunError
-from halfcheck.service.audit import findings, metrics, runs, tensors, verdict
+from halfcheck.service.audit import findings, runs, tensors, verdict
+from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.devices import Targets
-from halfcheck.service.audit.diagrams import add_diagrams
+from halfcheck.service.audit.diagnose.diagrams import add_diagrams
+from halfcheck.service.audit.diagnose.reproducers import write_reproducers
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
-from halfcheck.service.audit.loading import generate_samples, load_model, load_samples
+from halfcheck.service.audit.inputs.generate import generate_samples
+from halfcheck.service.audit.inputs.samples import load_samples
+from halfcheck.service.audit.inputs.scenario import Sample
+from halfcheck.service.audit.models.load import load_model
 from halfcheck.service.audit.option_checks import check_settings, named_rules
 from halfcheck.service.audit.options import AuditOptions, Progress
 from halfcheck.service.audit.repair.fix import Fix, Fixer
 from halfcheck.service.audit.report import Report, SampleInfo, Verdict
 from halfcheck.service.audit.report.runs import Run
-from halfcheck.service.audit.reproducers import write_reproducers
-from halfcheck.service.audit.sample import Sample
 from halfcheck.service.audit.study import Study, judge_of
 from halfcheck.service.audit.subject import Subject
 

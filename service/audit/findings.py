@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from halfcheck.service.audit import metrics
-from halfcheck.service.audit.diagnosis.risks import find_risks
-from halfcheck.service.audit.diagnosis.suspects import Evidence
-from halfcheck.service.audit.diagnosis.wording import describe, describe_outputs
+from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.diagnose.risks import find_risks
+from halfcheck.service.audit.diagnose.suspects import Evidence
+from halfcheck.service.audit.diagnose.wording import describe, describe_outputs
+from halfcheck.service.audit.inputs.scenario import Sample
 from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.report.runs import Run, StressResult
-from halfcheck.service.audit.sample import Sample
 from halfcheck.service.audit.study import Study
 
 _SEVERITIES = ("error", "warning", "info")

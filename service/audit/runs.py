@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from halfcheck.gpu.runtime import CPU_PROVIDER, RunError
 from halfcheck.rewrites.provenance import origin
-from halfcheck.service.audit import metrics
-from halfcheck.service.audit.diagnosis.wording import describe_outputs
+from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.diagnose.wording import describe_outputs
 from halfcheck.service.audit.repair.planner import Candidate
 from halfcheck.service.audit.report.base import GraphName
 from halfcheck.service.audit.report.placement import NodePlacement

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from halfcheck.gpu.measure.paired import Measurement, run_twin
+from halfcheck.gpu.measure.ranges import Size, Survey
 from halfcheck.gpu.runtime import RunError
-from halfcheck.gpu.simulate import Outputs
-from halfcheck.gpu.survey import Size, Survey
-from halfcheck.gpu.twin import Measurement, run_twin
+from halfcheck.gpu.simulation.program import Outputs
 from halfcheck.rewrites.provenance import origin
-from halfcheck.service.audit import metrics
-from halfcheck.service.audit.diagnosis.trials import Investigation
+from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.diagnose.trials import Investigation
 from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.inputs.scenario import Sample
+from halfcheck.service.audit.inputs.variants import Variant, variants_of
 from halfcheck.service.audit.report.runs import OutputMetrics
-from halfcheck.service.audit.sample import Sample
 from halfcheck.service.audit.subject import Subject
-from halfcheck.service.audit.variants import Variant, variants_of
 
 
 @dataclass(eq=False)

@@ -6,15 +6,15 @@ from functools import cached_property
 import onnx
 import onnx_ir as ir
 
-from halfcheck.gpu import schemas
-from halfcheck.gpu.simulate import Simulator
-from halfcheck.rewrites.convert import Signature, to_fp16
+from halfcheck.gpu.interpreter import schemas
+from halfcheck.gpu.simulation.program import Simulator
+from halfcheck.rewrites.convert import HalfSlots, to_fp16
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.retype import FLOAT, widen
 from halfcheck.rewrites.structure.walk import names
-from halfcheck.service.audit.loading import LoadedModel
-from halfcheck.service.audit.metrics import Standard
-from halfcheck.service.audit.sample import Sample
+from halfcheck.service.audit.compare.metrics import Standard
+from halfcheck.service.audit.inputs.scenario import Sample
+from halfcheck.service.audit.models.load import LoadedModel
 
 
 class Subject:
@@ -64,9 +64,9 @@ class Subject:
         return Sample(sample.name, feeds, sample.generated)
 
     @cached_property
-    def _runtime_signatures(self) -> dict[tuple[str, str], Signature]:
+    def _runtime_signatures(self) -> dict[tuple[str, str], HalfSlots]:
         """Which slots of the ops that only ONNX Runtime defines may be fp16."""
-        signatures: dict[tuple[str, str], Signature] = {}
+        signatures: dict[tuple[str, str], HalfSlots] = {}
         for domain, op_type in {(node.domain, node.op_type) for node in self.upload.graph.all_nodes()}:
             version = self.upload.opset_imports.get(domain, 1)
             if not onnx.defs.has(op_type, version, domain) and (

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from halfcheck.gpu.probes import LOWEST_BIN
-from halfcheck.gpu.twin import Measurement
+from halfcheck.gpu.measure.paired import Measurement
+from halfcheck.gpu.measure.statistics import LOWEST_BIN
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.retype import FLOAT16
 from halfcheck.rewrites.structure import walk

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from halfcheck.service.audit.figures import count, error
 from halfcheck.service.audit.report import SampleInfo, Verdict
+from halfcheck.service.audit.report.figures import count, error
 from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.report.repair import FixedModel
 from halfcheck.service.audit.report.runs import Run, StressResult

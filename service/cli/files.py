@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from halfcheck.service.audit.errors import UnusableInputError
-from halfcheck.service.audit.loading.files import data_file
+from halfcheck.service.audit.models.files import data_file
 from halfcheck.service.audit.report import Report
 
 STANDARD_OUTPUT = Path("-")
@@ -90,9 +90,9 @@ def check_outputs(
 
 def _files_behind(model: Path, samples: Sequence[Path]) -> list[Path]:
     """External data, and the files of folders."""
-    from halfcheck.service.audit.loading import model_files
-    from halfcheck.service.audit.loading.files import files_in
-    from halfcheck.service.audit.loading.readers import NAMED_FORMATS, TENSOR_FORMATS
+    from halfcheck.service.audit.inputs.readers import NAMED_FORMATS, TENSOR_FORMATS
+    from halfcheck.service.audit.models.files import files_in
+    from halfcheck.service.audit.models.load import model_files
 
     in_folders = (file for folder in samples if folder.is_dir() for file in files_in(folder))
     sample_files = [file for file in in_folders if file.suffix.lower() in (*NAMED_FORMATS, *TENSOR_FORMATS)]

@@ -13,9 +13,9 @@ from multiprocessing.connection import Connection
 from typing import TypeVar, cast
 
 from halfcheck.service.audit.errors import CannotRunError
-from halfcheck.service.audit.tuning import dedicate_process
 from halfcheck.service.cli.failures import explain
 from halfcheck.service.cli.progress import progress_bar
+from halfcheck.service.tuning import dedicate_process
 
 Result = TypeVar("Result")
 

@@ -24,7 +24,7 @@ def _list_rules(context: click.Context, option: click.Parameter, wanted: bool) -
 
 
 def _rewrite(model: Path, rules: list[str], output: Path, *, progress: "Progress") -> "list[Rewrite]":
-    from halfcheck.service.audit.rewrite import rewrite_file
+    from halfcheck.service.audit.repair.rewrite_file import rewrite_file
 
     progress("Rewriting", 0)
     return rewrite_file(model, rules, output)

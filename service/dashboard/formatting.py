@@ -5,7 +5,7 @@ import re
 
 from markupsafe import Markup, escape
 
-from halfcheck.service.audit import figures
+from halfcheck.service.audit.report import figures
 
 MISSING = "\N{EN DASH}"
 

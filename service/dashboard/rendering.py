@@ -7,8 +7,7 @@ from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from halfcheck.service.audit import figures
-from halfcheck.service.audit.report import Report
+from halfcheck.service.audit.report import Report, figures
 from halfcheck.service.dashboard import assets, formatting
 from halfcheck.service.dashboard.views.diagram import lay_out
 from halfcheck.service.dashboard.views.findings import group_by_cause

@@ -3,16 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from halfcheck.service.audit.figures import count
 from halfcheck.service.audit.report import Report
+from halfcheck.service.audit.report.figures import count
 from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.report.runs import Run
-from halfcheck.service.formats.wording import (
-    describe_fixed,
-    evidence_of,
-    printable,
-    result_of,
-)
+from halfcheck.service.formats.wording import describe_fixed, evidence_of, printable, result_of
 from halfcheck.service.gate import GateCheck, GateResult
 
 # A comment holds 65,536 characters.

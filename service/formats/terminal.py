@@ -10,8 +10,8 @@ from pathlib import Path
 
 import click
 
-from halfcheck.service.audit.figures import count
 from halfcheck.service.audit.report import Report
+from halfcheck.service.audit.report.figures import count
 from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.report.placement import NodePlacement
 from halfcheck.service.audit.report.runs import Run

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from halfcheck.service.audit import figures
+from halfcheck.service.audit.report import figures
 from halfcheck.service.audit.report.repair import FixedModel
 from halfcheck.service.audit.report.runs import Run, StressResult
 

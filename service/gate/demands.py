@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from halfcheck.service.audit.figures import number
 from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.base import GraphName
+from halfcheck.service.audit.report.figures import number
 from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.report.runs import OutputMetrics, Run
 from halfcheck.service.gate.policy import Policy, matches

@@ -17,8 +17,8 @@ from typing import Any
 
 from halfcheck.service.audit import AuditOptions, HalfcheckError, audit
 from halfcheck.service.audit.errors import DISK_FULL_ERRNOS
-from halfcheck.service.audit.tuning import dedicate_process
 from halfcheck.service.gate import Policy, evaluate
+from halfcheck.service.tuning import dedicate_process
 
 _PR_SET_PDEATHSIG = 1
 

@@ -7,10 +7,10 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from halfcheck.gpu.simulate import run_reference, simulate
+from halfcheck.gpu.simulation.program import run_reference, simulate
 from halfcheck.rewrites.convert import to_fp16
 from halfcheck.service.audit import UnusableInputError
-from halfcheck.service.audit.loading import load_model
+from halfcheck.service.audit.models.load import load_model
 from tests.faults import CASES, LAST, RMS_NORM, changed, normal
 from tests.support import parse
 

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from halfcheck.gpu.simulate import run_reference, simulate
-from halfcheck.service.audit.loading import load_model
+from halfcheck.gpu.simulation.program import run_reference, simulate
+from halfcheck.service.audit.models.load import load_model
 from tests.faults import LAST
 from tests.support import parse
 

@@ -10,7 +10,8 @@ import pytest
 
 _PROGRAM = """
 import os, signal, sys, tempfile, time
-from halfcheck.service import audit, cli
+from halfcheck.service import audit
+from halfcheck.service import cli
 
 def job(*arguments, progress):
     progress("Running the reference", 0.5)

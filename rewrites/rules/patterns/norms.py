@@ -33,7 +33,7 @@ class Guard:
 @dataclass(frozen=True)
 class Norm:
     x: ir.Value
-    twin: ir.Value
+    squared: ir.Value
     """What is squared: x itself, or the same values computed a second time."""
     axes: Axes
     is_mean: bool

@@ -84,7 +84,7 @@ def only_reader(value: ir.Value) -> ir.Node | None:
     return None
 
 
-def is_constant(value: ir.Value, depth: int = _DEEPEST_FOLD) -> bool:
+def is_foldable(value: ir.Value, depth: int = _DEEPEST_FOLD) -> bool:
     """Whether `constant` knows the value. An initializer that a caller can override is no constant."""
     node = value.producer()
     if node is None:
@@ -95,16 +95,16 @@ def is_constant(value: ir.Value, depth: int = _DEEPEST_FOLD) -> bool:
         return "sparse_value" not in node.attributes
     if node.op_type in ("Cast", "CastLike"):
         # NumPy agrees with ONNX on casts to these types only.
-        return value.dtype in (*FLOATS, ir.DataType.INT64) and is_constant(operands(node)[0], depth - 1)
-    return node.op_type in _FOLDED and all(is_constant(operand, depth - 1) for operand in operands(node))
+        return value.dtype in (*FLOATS, ir.DataType.INT64) and is_foldable(operands(node)[0], depth - 1)
+    return node.op_type in _FOLDED and all(is_foldable(operand, depth - 1) for operand in operands(node))
 
 
 def constant(value: ir.Value | None) -> Array | None:
-    return array(value) if value is not None and is_constant(value) else None
+    return array(value) if value is not None and is_foldable(value) else None
 
 
 def array(value: ir.Value) -> Array:
-    """The contents of a value that `is_constant`."""
+    """The contents of a value that `is_foldable`."""
     node = value.producer()
     if node is None or node.op_type == "Constant":
         tensor = ir.convenience.get_const_tensor(value)
@@ -125,13 +125,13 @@ def array(value: ir.Value) -> Array:
 
 def is_single(value: ir.Value, beside: ir.Value) -> bool:
     """Whether `value` is one number that leaves the shape of `beside` alone when broadcast with it."""
-    dims = array(value).shape if is_constant(value) else value.shape
+    dims = array(value).shape if is_foldable(value) else value.shape
     return dims is not None and all(d == 1 for d in dims) and len(dims) <= (rank(beside) or 0)
 
 
 def scalar(value: ir.Value | None, beside: ir.Value) -> float | None:
     """The number in a constant that `is_single`."""
-    if value is None or not is_constant(value) or not is_single(value, beside):
+    if value is None or not is_foldable(value) or not is_single(value, beside):
         return None
     return float(array(value).item())
 

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from halfcheck.gpu.flops import MATMUL_OPS
 from halfcheck.gpu.formats import FP16
-from halfcheck.gpu.isolation import compare_kernels
-from halfcheck.gpu.profiles import cause_of_departure
-from halfcheck.gpu.simulate import Simulator
+from halfcheck.gpu.interpreter.flops import MATMUL_OPS
+from halfcheck.gpu.measure.device_kernels import compare_kernels
+from halfcheck.gpu.simulation.devices import cause_of_departure
+from halfcheck.gpu.simulation.program import Simulator
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.retype import FLOAT, FLOAT16, retype_attributes
+from halfcheck.service.audit.compare.metrics import Judge, Standard, passed, strain
 from halfcheck.service.audit.devices.target import Feeds, Outcome, Target
-from halfcheck.service.audit.metrics import Judge, Standard, passed, strain
 from halfcheck.service.audit.report.findings import Finding
 
 # Kernels are blamed from the worst down, a step at a time, until keeping them in fp32 is enough.

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from halfcheck.gpu.integer_probes import WRAPS, Defect, Probe, find_defects
 from halfcheck.gpu.placement import roles
+from halfcheck.gpu.providers.integer_probes import WRAPS, Defect, Probe, find_defects
 from halfcheck.rewrites.provenance import origin
 from halfcheck.service.audit.devices.target import Target
 from halfcheck.service.audit.report.findings import Finding
@@ -23,7 +23,7 @@ def integer_findings(target: Target, model: ir.Model) -> list[Finding]:
     layout = target.run(model, [], "fp16", placed=True).layout if defects else None
     findings = []
     for probe, defect in defects.items():
-        nodes = [node for node in users[probe] if not layout or layout.sites[node.name or ""].on_gpu]
+        nodes = [node for node in users[probe] if not layout or layout.places[node.name or ""].on_gpu]
         if nodes:
             findings.append(_finding(target, probe, defect, nodes))
     return findings

@@ -7,16 +7,16 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
-from halfcheck.gpu.noise import with_seeded_noise
 from halfcheck.gpu.placement.kernel_table import load_table
 from halfcheck.gpu.placement.layout import Layout
 from halfcheck.gpu.placement.predicted import predicted_layout
 from halfcheck.gpu.placement.traced import traced_layout
-from halfcheck.gpu.profiles import device_profile
 from halfcheck.gpu.providers.base import Provider
+from halfcheck.gpu.providers.noise import with_seeded_noise
 from halfcheck.gpu.providers.process import DeviceProcess
 from halfcheck.gpu.runtime import RunError
-from halfcheck.gpu.simulate import Simulator
+from halfcheck.gpu.simulation.devices import device_profile
+from halfcheck.gpu.simulation.program import Simulator
 from halfcheck.service.audit.report.base import Evidence
 
 Precision = Literal["fp32", "tf32", "fp16"]

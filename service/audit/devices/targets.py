@@ -8,17 +8,17 @@ from halfcheck.gpu.placement.sizes import Sizes
 from halfcheck.gpu.providers import PROVIDERS
 from halfcheck.gpu.providers.base import DeviceError, machine_may_have_gpu
 from halfcheck.rewrites.provenance import origin
+from halfcheck.service.audit.compare.metrics import Judge, make_run, passed
 from halfcheck.service.audit.devices.faults import find_faults
 from halfcheck.service.audit.devices.integers import integer_findings
-from halfcheck.service.audit.devices.placement import placement_records, sites_by_origin
+from halfcheck.service.audit.devices.placement import placement_records, places_by_origin
 from halfcheck.service.audit.devices.target import MeasuredTarget, Outcome, Precision, PredictedTarget, Target
 from halfcheck.service.audit.errors import CannotRunError
-from halfcheck.service.audit.metrics import Judge, make_run, passed
+from halfcheck.service.audit.inputs.scenario import Sample
 from halfcheck.service.audit.options import AuditSettings
 from halfcheck.service.audit.report.base import GraphName
 from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.report.runs import Run
-from halfcheck.service.audit.sample import Sample
 
 
 class Targets:
@@ -85,8 +85,8 @@ class Targets:
         return {
             name
             for layout in filter(None, layouts)
-            for name, (_, site) in sites_by_origin(model, layout).items()
-            if site.fallback == "unintended"
+            for name, (_, place) in places_by_origin(model, layout).items()
+            if place.fallback == "unintended"
         }
 
     def faults(self, model: ir.Model, samples: list[Sample], judge: Judge) -> list[Finding]:

@@ -10,19 +10,19 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from halfcheck.gpu.twin import Measurement, run_twin
+from halfcheck.gpu.measure.paired import Measurement, run_twin
 from halfcheck.gpu.weights import narrow_quickly
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.rule import Rule
 from halfcheck.rewrites.structure.walk import names
-from halfcheck.service.audit import metrics
+from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.devices import Targets
-from halfcheck.service.audit.diagnosis.risks import loses_epsilon
-from halfcheck.service.audit.diagnosis.suspects import Evidence
-from halfcheck.service.audit.diagnosis.trials import Fault
+from halfcheck.service.audit.diagnose.risks import loses_epsilon
+from halfcheck.service.audit.diagnose.suspects import Evidence
+from halfcheck.service.audit.diagnose.trials import Fault
 from halfcheck.service.audit.errors import CannotRunError
-from halfcheck.service.audit.loading import save_model
-from halfcheck.service.audit.loading.files import data_file
+from halfcheck.service.audit.models.files import data_file
+from halfcheck.service.audit.models.save import save_model
 from halfcheck.service.audit.repair import shares
 from halfcheck.service.audit.repair.changes import Changes
 from halfcheck.service.audit.repair.planner import Brief, Candidate

@@ -8,16 +8,16 @@ from enum import IntEnum
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import FP16
-from halfcheck.gpu.survey import Survey
+from halfcheck.gpu.measure.ranges import Survey
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.rescale import can_rescale, rescale
 from halfcheck.rewrites.retype import FLOAT
 from halfcheck.rewrites.structure import walk
 from halfcheck.rewrites.structure.streams import Stream
-from halfcheck.service.audit import metrics
-from halfcheck.service.audit.diagnosis.suspects import OVERFLOW_KINDS
-from halfcheck.service.audit.diagnosis.trials import Fault
+from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.diagnose.suspects import OVERFLOW_KINDS
+from halfcheck.service.audit.diagnose.trials import Fault
 from halfcheck.service.audit.repair import regions
 from halfcheck.service.audit.repair.changes import Changes
 from halfcheck.service.audit.repair.regions import Region

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import FP16
-from halfcheck.gpu.survey import Survey
+from halfcheck.gpu.measure.ranges import Survey
 from halfcheck.rewrites.builder import RULE_KEY
 from halfcheck.rewrites.structure import chains, walk
 from halfcheck.rewrites.structure.norms import norm_statistics
 from halfcheck.rewrites.structure.streams import Stream, residual_streams
-from halfcheck.service.audit.diagnosis.risks import LEAST_HEADROOM
+from halfcheck.service.audit.diagnose.risks import LEAST_HEADROOM
 
 STREAM_HEADROOM = 256.0
 """Real sentences have moved a stream's peak fifty-fold, so a stream is given far more than the usual room."""

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import FP16
-from halfcheck.gpu.survey import Survey
+from halfcheck.gpu.measure.ranges import Survey
 from halfcheck.rewrites import driver
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.registry import RULES
 from halfcheck.rewrites.rule import Proposal, Refusal, Rule
 from halfcheck.rewrites.structure.walk import names
+from halfcheck.service.audit.inputs.scenario import Sample
 from halfcheck.service.audit.repair.changes import Changes
 from halfcheck.service.audit.repair.regions import ANGLE, Region, out_of_range
 from halfcheck.service.audit.repair.sites import SiteError, measure_sites
-from halfcheck.service.audit.sample import Sample
 from halfcheck.service.audit.subject import Subject
 
 # A rewritten site may be this far off: a few roundings.

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import FP16
-from halfcheck.gpu.survey import Size, Survey
+from halfcheck.gpu.measure.ranges import Size, Survey
 from halfcheck.rewrites.rescale import can_rescale
 from halfcheck.rewrites.structure.streams import Stream
-from halfcheck.service.audit.diagnosis.risks import LEAST_HEADROOM
+from halfcheck.service.audit.diagnose.risks import LEAST_HEADROOM
 from halfcheck.service.audit.repair.regions import STREAM_HEADROOM, out_of_range, stream_peak
 
 _HEADROOM = 16.0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from halfcheck.rewrites.registry import RULES
-from halfcheck.service.audit import metrics
+from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.devices import Targets
 from halfcheck.service.audit.repair.planner import Brief, Candidate, Effort, Planner
 from halfcheck.service.audit.repair.shares import fp16_flop_share

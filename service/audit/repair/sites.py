@@ -11,10 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import FP16
-from halfcheck.gpu.simulate import Simulator
+from halfcheck.gpu.simulation.program import Simulator
 from halfcheck.rewrites.rule import Proposal
-from halfcheck.service.audit import metrics
-from halfcheck.service.audit.sample import Sample
+from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.inputs.scenario import Sample
 from halfcheck.service.audit.subject import Subject
 
 # A site inside a loop is measured on its first trips only; the whole model is verified later anyway.

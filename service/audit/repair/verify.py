@@ -8,14 +8,14 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from halfcheck.gpu.interpreter.stand_ins import may_be_random
+from halfcheck.gpu.providers.cpu import run_file
 from halfcheck.gpu.runtime import RunError
-from halfcheck.gpu.stand_ins import may_be_random
-from halfcheck.gpu.whole import run_file
-from halfcheck.service.audit import metrics
-from halfcheck.service.audit.diagnosis.wording import describe_outputs
+from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.diagnose.wording import describe_outputs
 from halfcheck.service.audit.errors import HalfcheckError
-from halfcheck.service.audit.figures import count, error
-from halfcheck.service.audit.loading import load_model
+from halfcheck.service.audit.models.load import load_model
+from halfcheck.service.audit.report.figures import count, error
 from halfcheck.service.audit.report.repair import Check
 from halfcheck.service.audit.report.runs import OutputMetrics, Run
 from halfcheck.service.audit.study import Observation

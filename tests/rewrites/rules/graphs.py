@@ -10,11 +10,11 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from halfcheck.gpu.runtime import cpu_session
-from halfcheck.gpu.simulate import simulate
+from halfcheck.gpu.simulation.program import simulate
 from halfcheck.rewrites.convert import to_fp16
 from halfcheck.rewrites.driver import Proposal, Refusal, apply_everywhere, propose
 from halfcheck.rewrites.registry import RULES
-from halfcheck.service.audit.loading import load_model
+from halfcheck.service.audit.models.load import load_model
 from tests.support import parse
 
 NUMBERS = {"zero": 0.0, "half": 0.5, "one": 1.0, "two": 2.0, "eps": 1e-5, "lowest": -3.4028234e38}

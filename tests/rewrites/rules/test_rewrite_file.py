@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 
 from halfcheck.service.audit import UnusableInputError
-from halfcheck.service.audit.rewrite import rewrite_file
+from halfcheck.service.audit.repair.rewrite_file import rewrite_file
 from tests.rewrites.rules.graphs import Graph, run
 
 TWO_MEANS = Graph(

@@ -1,0 +1,1 @@
+"""Runs a graph node by node, on ONNX Runtime's fp32 kernels."""

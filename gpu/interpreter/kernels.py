@@ -1,0 +1,183 @@
+"""Runs one node in fp32 on ONNX Runtime's CPU kernel for it.
+
+Nodes with the same op, attributes and input types share one session, and weights arrive as inputs. So a
+model of any size needs a few dozen small sessions, and its weights are never copied into one.
+"""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import helper
+
+from halfcheck.gpu.formats import CARRIED_TYPES, HALF_TYPES, carried
+from halfcheck.gpu.interpreter import stand_ins
+from halfcheck.gpu.interpreter.flops import MATMUL_OPS
+from halfcheck.gpu.interpreter.shortcuts import rearranges, shortcut_for
+from halfcheck.gpu.runtime import RunError, cpu_session, plain_message
+
+# A tensor made by converting another keeps its source under this key of its `meta`.
+EXACT_KEY = "exact"
+
+_TYPE_ATTRIBUTES = frozenset(
+    {"to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type"}
+)
+_THREADED_OPS = MATMUL_OPS | {"Attention", "MultiHeadAttention", "GroupQueryAttention", "MatMulNBits"}
+# ONNX Runtime expands these into subgraphs, which need the ranks of their inputs.
+_RANKED_OPS = frozenset({"LinearAttention"})
+_IR_VERSION = 10
+
+Runner = Callable[[dict[str, Any]], list[Any]]
+
+
+def exact_source(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    source: ir.TensorProtocol = tensor.meta.get(EXACT_KEY, tensor)
+    return source
+
+
+class Kernel:
+    """One node as a function of its inputs, with half-precision types widened to float32."""
+
+    def __init__(self, node: ir.Node, opsets: Mapping[str, int], seed: int) -> None:
+        self.node = node
+        self.refused_by_runtime = False
+        """The CPU provider has no kernel for this node, so a stand-in computes it."""
+        self.rearranges = rearranges(node)
+        self._shortcut = shortcut_for(node)
+        self._opsets = opsets
+        self._seed = seed
+        self._present: list[tuple[int, str]] = []
+        self._runner: Runner | None = None
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        try:
+            return [self._shortcut(*inputs)] if self._shortcut else self._run(inputs)
+        except MemoryError:
+            raise
+        except Exception as error:  # ONNX Runtime's exceptions share no base class.
+            message = f"Node '{self.node.name}' ({self.node.op_type}) cannot run: {plain_message(error)}."
+            raise RunError(message) from error
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+        node = self.node
+        if stand_ins.is_random(node, inputs):
+            generator = np.random.default_rng([self._seed, zlib.crc32((node.name or "").encode())])
+            return stand_ins.draw(node, inputs, generator)
+        if stand_ins.is_refused_lrn(node, inputs):
+            self.refused_by_runtime = True
+            return [stand_ins.lrn(node, inputs[0])]
+        if node.op_type == "BatchNormalization" and len(node.outputs) > 1:
+            # In training mode the kernel overwrites the running statistics that it is given.
+            inputs = [np.array(array) for array in inputs]
+        if self._runner is None:
+            self._present = [(i, f"i{i}") for i, value in enumerate(node.inputs) if value is not None]
+            types = tuple(self._input_type(i, inputs[i]) for i, _ in self._present)
+            self._runner, self.refused_by_runtime = _runner(
+                self._session_key(), types, tuple(self._opsets.items())
+            )
+        results = self._runner({name: inputs[i] for i, name in self._present})
+        if len(results) == len(node.outputs):
+            return results
+        wanted = iter(results)
+        return [next(wanted) if value.name else None for value in node.outputs]
+
+    def _input_type(self, position: int, given: Any) -> int | bytes:
+        value = self.node.inputs[position]
+        assert value is not None
+        if value.type is None or isinstance(value.type, ir.TensorType):
+            dtype: int = helper.np_dtype_to_tensor_dtype(given.dtype)
+            if self.node.op_type not in _RANKED_OPS:
+                return dtype
+            return bytes(helper.make_tensor_type_proto(dtype, [None] * given.ndim).SerializeToString())
+        proto = onnx.TypeProto()
+        ir.serde.serialize_type_into(proto, _widened(value.type))
+        return bytes(proto.SerializeToString())
+
+    def _session_key(self) -> "_SessionKey":
+        node = self.node
+        # BitCast reads the stored bits, so it alone needs real half-precision values.
+        stored = CARRIED_TYPES if node.op_type == "BitCast" else CARRIED_TYPES - HALF_TYPES
+
+        def slots(values: Sequence[ir.Value | None]) -> tuple[int | None, ...]:
+            return tuple(
+                None if v is None or not v.name else int(v.dtype or 0) if v.dtype in stored else 0
+                for v in values
+            )
+
+        attributes = tuple(
+            ir.serde.serialize_attribute(a if node.op_type == "BitCast" else _widened_attribute(a))
+            for a in node.attributes.values()
+        )
+        serialized = tuple(attribute.SerializeToString() for attribute in attributes)
+        return node.domain, node.op_type, serialized, slots(node.inputs), slots(node.outputs)
+
+
+# Domain, op, attributes, and per input and output: None if absent, or the type to cast it to, or 0.
+_SessionKey = tuple[str, str, tuple[bytes, ...], tuple[int | None, ...], tuple[int | None, ...]]
+
+
+def _widened(kind: ir.TypeProtocol) -> ir.TypeProtocol:
+    if isinstance(kind, ir.SequenceType | ir.OptionalType):
+        return type(kind)(_widened(kind.elem_type))
+    return ir.TensorType(ir.DataType.FLOAT) if kind.dtype in HALF_TYPES else kind
+
+
+def _widened_attribute(attribute: ir.Attr) -> ir.Attr:
+    if attribute.type == ir.AttributeType.TENSOR and attribute.as_tensor().dtype in HALF_TYPES:
+        return ir.AttrTensor(attribute.name, ir.tensor(carried(exact_source(attribute.as_tensor()).numpy())))
+    if attribute.name in _TYPE_ATTRIBUTES and attribute.value in HALF_TYPES:
+        return ir.AttrInt64(attribute.name, int(ir.DataType.FLOAT))
+    return attribute
+
+
+@lru_cache(maxsize=4096)
+def _runner(
+    key: _SessionKey, types: tuple[int | bytes, ...], opsets: tuple[tuple[str, int], ...]
+) -> tuple[Runner, bool]:
+    model = _one_node_model(key, types, opsets)
+    try:
+        threads = 0 if key[1] in _THREADED_OPS else 1
+        session = cpu_session(model.SerializeToString(), optimize=False, threads=threads)
+    except Exception as error:
+        if "NOT_IMPLEMENTED" not in str(error):
+            raise
+        return stand_ins.specification_runner(model, refusal=error), True
+    names = [output.name for output in model.graph.output]
+    return (lambda feeds: session.run(names, feeds)), False
+
+
+def _one_node_model(
+    key: _SessionKey, types: tuple[int | bytes, ...], opsets: tuple[tuple[str, int], ...]
+) -> onnx.ModelProto:
+    domain, op_type, attributes, input_slots, output_slots = key
+
+    def names(prefix: str, slots: tuple[int | None, ...]) -> list[str]:
+        return ["" if s is None else f"{prefix}{i}" + ("_stored" if s else "") for i, s in enumerate(slots)]
+
+    node = helper.make_node(op_type, names("i", input_slots), names("o", output_slots), domain=domain)
+    node.attribute.extend(onnx.AttributeProto.FromString(attribute) for attribute in attributes)
+    before = [
+        helper.make_node("Cast", [f"i{i}"], [f"i{i}_stored"], to=s) for i, s in enumerate(input_slots) if s
+    ]
+    after = [
+        helper.make_node("Cast", [f"o{i}_stored"], [f"o{i}"], to=onnx.TensorProto.FLOAT)
+        for i, slot in enumerate(output_slots)
+        if slot
+    ]
+    present = [i for i, slot in enumerate(input_slots) if slot is not None]
+    inputs = [
+        helper.make_tensor_value_info(f"i{i}", kind, None)
+        if isinstance(kind, int)
+        else helper.make_value_info(f"i{i}", onnx.TypeProto.FromString(kind))
+        for i, kind in zip(present, types, strict=True)
+    ]
+    outputs = [onnx.ValueInfoProto(name=f"o{i}") for i, slot in enumerate(output_slots) if slot is not None]
+    return helper.make_model(
+        helper.make_graph([*before, node, *after], "node", inputs, outputs),
+        ir_version=_IR_VERSION,
+        opset_imports=[helper.make_opsetid(name, version) for name, version in opsets],
+    )

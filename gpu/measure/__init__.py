@@ -1,0 +1,1 @@
+"""What tensors hold, and how far one run's are from another's."""

@@ -1,0 +1,1 @@
+"""Rounding to half precision, and each device's arithmetic."""

@@ -1,0 +1,1 @@
+"""Compares a program's results with the reference's."""

@@ -1,0 +1,215 @@
+"""Reads a twin run for the places where a fault begins. A suspect is not yet known to matter."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate, pairwise
+from typing import Literal
+
+import onnx_ir as ir
+
+from halfcheck.gpu.measure import statistics
+from halfcheck.gpu.measure.paired import Measurement, OwnError, TensorMeasure
+from halfcheck.gpu.simulation.program import Simulator
+from halfcheck.rewrites.provenance import origin
+from halfcheck.rewrites.structure import walk
+from halfcheck.rewrites.structure.chains import sets_a_length
+from halfcheck.rewrites.structure.norms import FUSED_NORM_OPS, is_square
+
+Kind = Literal[
+    "activation_overflow",
+    "constant_overflow",
+    "constant_underflow",
+    "underflow",
+    "nan",
+    "cancellation",
+    "precision_loss",
+    "rounding_flip",
+    "length_change",
+]
+OVERFLOW_KINDS = ("activation_overflow", "constant_overflow")
+UNDERFLOW_KINDS = ("underflow", "constant_underflow")
+
+_SUBTRACTING_OPS = (
+    walk.BILINEAR_OPS
+    | FUSED_NORM_OPS
+    | {*("Add", "Sub", "Sum", "Mean", "ReduceSum", "ReduceMean", "CumSum", "BatchNormalization")}
+)
+# Inputs at which one tiny value matters, however large its neighbours are.
+_SENSITIVE_INPUTS = {("Log", 0), ("Div", 1), ("Reciprocal", 0), ("Sqrt", 0), ("Pow", 0)}
+_SUSPECT_FROM_ROUNDOFFS = 5
+_COARSE_SUBNORMAL = 16
+# Past this, a tensor is already ruined, and what follows from it is no new fault.
+_SOUND_ERROR = 0.05
+
+
+@dataclass(frozen=True)
+class Suspect:
+    kind: Kind
+    node: ir.Node
+    value: ir.Value
+    """The tensor or constant at fault."""
+    size: float
+    """Its magnitude for a fault of range; the error, or the number of changed results, for any other."""
+    measure: TensorMeasure | None
+    culprits: list[ir.Node]
+    """The nodes that, run in half precision by themselves, produce the fault."""
+    cure: list[ir.Node]
+    """The nodes that, kept in fp32, remove it."""
+
+    @property
+    def name(self) -> str:
+        return origin(self.node)
+
+    @property
+    def pattern(self) -> tuple[str, ...]:
+        return (self.kind, *surroundings(self.node))
+
+
+def surroundings(node: ir.Node) -> tuple[str, ...]:
+    """Equal for the same node of each layer."""
+    return (node.op_type, *sorted({reader.op_type for reader in walk.readers_past_casts(node)}))
+
+
+class Evidence:
+    """One sample's measurement of one graph."""
+
+    def __init__(self, simulator: Simulator, measurement: Measurement) -> None:
+        self.simulator = simulator
+        self.measurement = measurement
+        self.tensors = measurement.tensors
+        self.threshold = _SUSPECT_FROM_ROUNDOFFS * simulator.half.roundoff
+        self.constant_peak = cache(self._constant_peak)
+
+    def _constant_peak(self, constant: ir.Value) -> float:
+        values = self.simulator.exact_constant(constant)
+        return statistics.value_range(values).peak if values.size else 0.0
+
+    def peak(self, value: ir.Value) -> float:
+        if value.const_value is not None:
+            return self.constant_peak(value)
+        return self.tensors[value].range.peak if value in self.tensors else 0.0
+
+    def error(self, value: ir.Value) -> float:
+        return self.tensors[value].error if value in self.tensors else 0.0
+
+    def own(self, value: ir.Value) -> OwnError:
+        return (self.tensors[value].own if value in self.tensors else None) or OwnError()
+
+    def overflows(self, value: ir.Value) -> bool:
+        stored_as = self.simulator.format_of(value)
+        return stored_as is not None and self.peak(value) >= stored_as.overflows_from
+
+    def underflows(self, value: ir.Value) -> bool:
+        stored_as = self.simulator.format_of(value)
+        if stored_as is None:
+            return False
+        # Below this, a subnormal has too few digits left.
+        coarse = stored_as.smallest_normal / _COARSE_SUBNORMAL
+        if value.const_value is not None:
+            return 0 < self.peak(value) < coarse
+        if value not in self.tensors:
+            return False
+        sensitive = any(
+            (user.op_type, position) in _SENSITIVE_INPUTS and not is_square(user)
+            for user, position in value.uses()
+        )
+        tiny = sensitive and 0 < self.tensors[value].magnitudes.smallest < coarse
+        return tiny or self.own(value).from_underflow > self.threshold
+
+
+def find_suspects(evidence: Evidence) -> list[Suspect]:
+    """At most one for each node that ran, in graph order."""
+    suspects = []
+    after_flip: set[ir.Node] = set()
+    flips = evidence.measurement.flips
+    for node in evidence.simulator.model.graph.all_nodes():
+        if node not in evidence.measurement.flops:
+            continue
+        if any(source in after_flip or source in flips for source in node.predecessors()):
+            after_flip.add(node)
+        suspect = next(_range_faults(node, evidence), None) or next(
+            _digit_faults(node, evidence, after_flip), None
+        )
+        if suspect:
+            suspects.append(suspect)
+    return suspects
+
+
+def _range_faults(node: ir.Node, evidence: Evidence) -> Iterator[Suspect]:
+    def suspect(kind: Kind, value: ir.Value, size: float, spreads: Callable[[ir.Value], bool]) -> Suspect:
+        def carriers(step: ir.Node) -> list[ir.Node]:
+            return walk.readers(step) if any(map(spreads, step.outputs)) else []
+
+        cure = walk.reach([node], carriers)
+        culprits = [step for step in cure if step is node or any(map(spreads, step.outputs))]
+        return Suspect(kind, node, value, size, evidence.tensors.get(value), culprits, cure)
+
+    inputs = walk.float_inputs(node)
+    constants = [value for value in inputs if value.is_initializer()]
+    for value in filter(evidence.overflows, constants):
+        yield suspect("constant_overflow", value, evidence.peak(value), evidence.overflows)
+    if is_square(node) or not any(map(evidence.overflows, inputs)):
+        for value in filter(evidence.overflows, node.outputs):
+            kind: Kind = "constant_overflow" if node.op_type == "ConstantOfShape" else "activation_overflow"
+            yield suspect(kind, value, evidence.peak(value), evidence.overflows)
+    for value in filter(evidence.underflows, constants):
+        yield suspect("constant_underflow", value, evidence.peak(value), evidence.underflows)
+    if not any(map(evidence.underflows, inputs)):
+        for value in filter(evidence.underflows, node.outputs):
+            yield suspect(
+                "underflow", value, evidence.tensors[value].magnitudes.smallest, evidence.underflows
+            )
+
+
+def _digit_faults(node: ir.Node, evidence: Evidence, after_flip: set[ir.Node]) -> Iterator[Suspect]:
+    inputs = walk.float_inputs(node)
+    if any(evidence.overflows(value) for value in inputs):
+        return
+    sound_inputs = node not in after_flip and all(evidence.error(value) < _SOUND_ERROR for value in inputs)
+    if sound_inputs and node in evidence.measurement.flips:
+        kind: Kind = "length_change" if sets_a_length(node) else "rounding_flip"
+        cone = walk.full_cone([node])
+        yield Suspect(kind, node, node.outputs[0], evidence.measurement.flips[node][0], None, cone, cone)
+    for value in node.outputs:
+        own, measure = evidence.own(value), evidence.tensors.get(value)
+        if own.new_nan or (sound_inputs and math.isinf(evidence.error(value))):
+            cone = walk.light_cone([node])
+            yield Suspect("nan", node, value, math.inf, measure, [node] if own.new_nan else cone, cone)
+        elif own.from_inputs > evidence.threshold:
+            kind = "cancellation" if node.op_type in _SUBTRACTING_OPS else "precision_loss"
+            yield Suspect(kind, node, value, own.total, measure, [node], walk.light_cone([node]))
+
+
+def largest_step(evidence: Evidence, output: ir.Value) -> Suspect | None:
+    """Where the error grows most on its worst path to an output, for a loss that no single node explains."""
+    path = _worst_path(evidence, output)
+    if not path:
+        return None
+    # An error that a later node shrinks again did not reach the output.
+    errors = [*accumulate(map(evidence.error, path), min), 0.0]
+    steps = [later - earlier if later > earlier else 0.0 for later, earlier in pairwise(errors)]
+    value = path[steps.index(max(steps))]
+    node = value.producer()
+    assert node is not None
+    cure = walk.light_cone([node])
+    return Suspect("precision_loss", node, value, evidence.error(value), evidence.tensors[value], [], cure)
+
+
+def _worst_path(evidence: Evidence, output: ir.Value) -> list[ir.Value]:
+    """The measured tensors from an output backwards, always by the input with the largest error."""
+    path = []
+    value: ir.Value | None = output
+    while value is not None and (node := value.producer()) is not None:
+        if value in evidence.tensors:
+            path.append(value)
+        sources = walk.activations(node) + [v for body in walk.bodies(node) for v in body.outputs]
+        value = max(sources, key=lambda source: _error_through_bodies(evidence, source), default=None)
+    return path
+
+
+def _error_through_bodies(evidence: Evidence, value: ir.Value) -> float:
+    node = value.producer()
+    results = [result for body in walk.bodies(node) for result in body.outputs] if node else []
+    return max((_error_through_bodies(evidence, result) for result in results), default=evidence.error(value))

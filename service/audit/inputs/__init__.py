@@ -1,0 +1,1 @@
+"""Reads, generates and varies a model's inputs."""

@@ -1,0 +1,165 @@
+"""Reads the arrays in one sample file. Nothing is ever unpickled."""
+
+import base64
+import io
+import json
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.models.files import ARCHIVE_ERRORS, check_archive_size, shown
+from halfcheck.service.audit.models.recognize import is_zip, recognize
+
+Arrays = dict[str, Any]
+"""By name: an array, a list of arrays for a sequence, or JSON's nested lists, which have no type yet."""
+
+_Content = TypeVar("_Content")
+
+_SAFETENSORS_TYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "C64": "complex64",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+_PARSE_ERRORS = (ValueError, LookupError, TypeError, RecursionError, MemoryError, SyntaxError, DecodeError)
+
+
+def read_samples(file: Path) -> list[Arrays]:
+    """The samples in a file that names its arrays."""
+    return _read(file, NAMED_FORMATS[file.suffix.lower()])
+
+
+def read_tensor(file: Path, type_: ir.TypeProtocol | None) -> tuple[str, Any]:
+    """The name, if any, and the content of a file that holds one input."""
+    if file.suffix.lower() == ".npy":
+        return "", _read(file, _npy)
+    return _read(file, lambda file: _protobuf(file, type_))
+
+
+def unsupported(file: Path) -> UnusableInputError:
+    known = recognize(file)
+    return UnusableInputError(
+        f"{shown(file)} is {known[0] if known else 'in an unknown format'}: "
+        "inputs are files named .npz, .npy, .pb, .safetensors or .json, or a folder or zip of those."
+    )
+
+
+def _read(file: Path, reader: Callable[[Path], _Content]) -> _Content:
+    try:
+        return reader(file)
+    except (*_PARSE_ERRORS, *ARCHIVE_ERRORS) as error:
+        known = recognize(file)
+        if known and not known[0].startswith(("a NumPy", "a safetensors")):
+            raise UnusableInputError(f"{shown(file)} is {known[0]}, not a {file.suffix} file.") from None
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise UnusableInputError(
+            f"{shown(file)} is truncated or not a valid {file.suffix} file: {reason}."
+        ) from None
+
+
+def _array(stream: IO[bytes], where: str) -> Any:
+    try:
+        return np.lib.format.read_array(stream, allow_pickle=False)
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        raise UnusableInputError(
+            f"{where} holds Python objects, which are never unpickled: "
+            "save plain arrays, as in np.savez(file, name=array)."
+        ) from None
+
+
+def _npy(file: Path) -> Any:
+    with file.open("rb") as stream:
+        return _array(stream, shown(file))
+
+
+def _npz(file: Path) -> list[Arrays]:
+    if not is_zip(file):
+        return [{"arr_0": _npy(file)}]
+    arrays = {}
+    with zipfile.ZipFile(file) as archive:
+        check_archive_size(archive, file)
+        for member in archive.namelist():
+            name = member.removesuffix(".npy")
+            with archive.open(member) as stream:
+                arrays[name] = _array(stream, f"'{name}' in {shown(file)}")
+    return [arrays]
+
+
+def _safetensors(file: Path) -> list[Arrays]:
+    import safetensors
+
+    try:
+        tensors = safetensors.deserialize(file.read_bytes())  # type: ignore[no-untyped-call]
+    except safetensors.SafetensorError as error:
+        raise ValueError(error) from None
+    return [
+        {
+            name: np.frombuffer(tensor["data"], _SAFETENSORS_TYPES[tensor["dtype"]]).reshape(tensor["shape"])
+            for name, tensor in tensors
+        }
+    ]
+
+
+def _json(file: Path) -> list[Arrays]:
+    def decode(pairs: list[tuple[str, Any]]) -> Any:
+        fields = dict(pairs)
+        if len(fields) < len(pairs):
+            names = [name for name, _ in pairs]
+            raise ValueError(
+                f"it has the key '{next(name for name in names if names.count(name) > 1)}' twice"
+            )
+        kind = fields.get("polygraphy_class")
+        if kind == "ndarray":
+            return _array(io.BytesIO(base64.b64decode(fields["array"], validate=True)), shown(file))
+        if kind is not None:
+            raise UnusableInputError(
+                f"{shown(file)} holds a Polygraphy {kind}: save NumPy arrays, with --save-inputs."
+            )
+        return fields
+
+    content = json.loads(file.read_bytes(), object_pairs_hook=decode)
+    if isinstance(content, list) and all(isinstance(item, dict) for item in content):
+        return content
+    return [content if isinstance(content, dict) else {"arr_0": content}]
+
+
+def _protobuf(file: Path, type_: ir.TypeProtocol | None) -> tuple[str, Any]:
+    data = file.read_bytes()
+    # A message does not say what it is, so the input's declared type must.
+    if isinstance(type_, ir.OptionalType):
+        optional = onnx.OptionalProto.FromString(data)
+        if optional.HasField("sequence_value"):
+            return optional.name, [_tensor(tensor) for tensor in optional.sequence_value.tensor_values]
+        return optional.name, _tensor(optional.tensor_value) if optional.HasField("tensor_value") else None
+    if isinstance(type_, ir.SequenceType):
+        sequence = onnx.SequenceProto.FromString(data)
+        return sequence.name, [_tensor(tensor) for tensor in sequence.tensor_values]
+    tensor = onnx.TensorProto.FromString(data)
+    return tensor.name, _tensor(tensor)
+
+
+def _tensor(tensor: onnx.TensorProto) -> Any:
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        raise ValueError("its data lies in another file")
+    return onnx.numpy_helper.to_array(tensor)
+
+
+NAMED_FORMATS: dict[str, Callable[[Path], list[Arrays]]] = {
+    ".npz": _npz,
+    ".safetensors": _safetensors,
+    ".json": _json,
+}
+TENSOR_FORMATS = (".npy", ".pb")

@@ -1,0 +1,1 @@
+"""Finds, loads, prepares and saves models."""

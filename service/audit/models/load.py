@@ -1,0 +1,117 @@
+"""Loads a model file into the prepared form that rules, the simulator and reports rely on."""
+
+import gc
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.models import wire
+from halfcheck.service.audit.models.describe import describe
+from halfcheck.service.audit.models.files import printable, reading, shown
+from halfcheck.service.audit.models.functions import inline_functions, nesting_error
+from halfcheck.service.audit.models.inference import typed_model
+from halfcheck.service.audit.models.locate import model_file
+from halfcheck.service.audit.models.opsets import check_opsets, check_relabelled, unify_default_domain
+from halfcheck.service.audit.models.prepare import prepare
+from halfcheck.service.audit.models.recognize import is_zip, recognize
+from halfcheck.service.audit.models.weights import Weights
+from halfcheck.service.audit.report import ModelInfo
+
+# Writers put fields in order, and field 1 is the IR version.
+_ONNX_START = b"\x08"
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: ir.Model
+    """Prepared, as `load_model` describes."""
+    info: ModelInfo
+    notes: list[str]
+    """What was adjusted while reading."""
+
+
+def load_model(path: str | PathLike[str]) -> LoadedModel:
+    """Read an .onnx file, or the one model in a folder or a zip archive.
+
+    The model comes back prepared. Local functions are inlined, nodes are sorted and Constant nodes are
+    initializers. Node names and value names are unique over all subgraphs, and are the user's own
+    wherever possible. Values have their type, and their shape as far as inference gives it. An
+    initializer that is also an input is a default and not a constant, except under IR version 3.
+    """
+    with model_file(Path(path)) as file, _without_garbage_collection():
+        proto = _parse(file)
+        try:
+            unify_default_domain(proto)
+            node_count = inline_functions(proto)
+            declared_opset = max((e.version for e in proto.opset_import if not e.domain), default=0)
+            notes = check_opsets(proto)
+            weights = Weights(file)
+            weights.embed_sparse(proto)
+            notes += prepare(proto)
+            model, type_notes = typed_model(proto, weights.take(proto))
+            check_relabelled(model, declared_opset)
+            return LoadedModel(model, describe(model, printable(file.name), node_count), notes + type_notes)
+        except (LookupError, TypeError, ValueError, ir.serde.SerdeError) as error:
+            # Protobuf accepts any field left out, and any bytes in a name.
+            raise UnusableInputError(f"{shown(file)} is damaged: it breaks the ONNX format.") from error
+
+
+def model_files(path: str | PathLike[str]) -> tuple[Path, dict[str, Path]]:
+    """The files that make up the model at `path`: its own, and its external data by location.
+
+    A zip archive stands for itself. No weights are read.
+    """
+    path = Path(path)
+    with reading(path):
+        if path.is_file() and is_zip(path):
+            return path, {}
+    with model_file(path) as file:
+        proto = _parse(file)
+        inline_functions(proto)
+        return file, Weights(file).files(proto)
+
+
+def _parse(file: Path) -> onnx.ModelProto:
+    problem = "is not an ONNX model"
+    with file.open("rb") as stream:
+        starts_as_onnx = stream.read(1) == _ONNX_START
+        try:
+            with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                proto = onnx.load_model_from_string(wire.without_weights(data))
+            if proto.graph.output and proto.opset_import:
+                return proto
+            if proto.HasField("graph"):
+                problem = "is truncated: it declares no opset" if proto.graph.output else "has no outputs"
+            elif starts_as_onnx:
+                problem = "is not an ONNX model, or is truncated: it holds no graph"
+        except wire.TruncatedError:
+            if starts_as_onnx:
+                problem = f"is truncated after {file.stat().st_size:,} bytes: copy or download it again"
+        except (ValueError, DecodeError) as error:
+            if isinstance(error, wire.TooDeepError) or "depth" in str(error).lower():
+                raise nesting_error() from None
+            if starts_as_onnx:
+                problem = "is damaged, or is not an ONNX model"
+    if known := recognize(file):
+        problem = "is {}: {}".format(*known)
+    raise UnusableInputError(f"{shown(file)} {problem}.")
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Everything built here stays alive, and scanning it again and again takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,234 @@
+"""Brings a graph to the one form that the rest of Halfcheck assumes.
+
+This works on the protobuf, so that shape inference and the one conversion to `onnx_ir` can follow
+without serialising anything again.
+"""
+
+import heapq
+import math
+from collections import ChainMap
+
+import numpy as np
+import onnx
+
+from halfcheck.rewrites.provenance import ORIGIN_KEY
+from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
+from halfcheck.service.audit.models import limits
+from halfcheck.service.audit.models.protos import (
+    UniqueNames,
+    all_graphs,
+    all_nodes,
+    defined_values,
+    label,
+    replace_nodes,
+    subgraphs,
+)
+
+_LITERAL_TYPES = {"float": np.float32, "int": np.int64, "string": object}
+_FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
+
+
+def prepare(model: onnx.ModelProto) -> list[str]:
+    """Name and sort the nodes, make value names unique and lift constants. Returns notes."""
+    nodes = list(all_nodes(model.graph))
+    graphs = list(all_graphs(model.graph))
+    _check_fields(model, graphs, nodes)
+    node_names = UniqueNames(node.name for node in nodes if node.name)
+    notes = _name_nodes(nodes, node_names)
+    for graph in graphs:
+        _densify_initializers(graph)
+        if model.ir_version < _FIRST_IR_WITH_CONSTANT_INITIALIZERS:
+            _drop_initializer_inputs(graph)
+    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_CONSTANT_INITIALIZERS)
+
+    names = UniqueNames(name for graph in graphs for name in defined_values(graph))
+    reordered: list[str] = []
+    if undefined := _sort(model.graph, reordered):
+        name, reader = next(iter(undefined.items()))
+        raise UnusableInputError(f"The model is broken: {reader} needs '{name}', which nothing produces.")
+    if reordered:
+        notes.append("The model's nodes were out of order, and were sorted.")
+    if len(graphs) > 1:
+        _rename_values(model.graph, ChainMap(), names)
+    for graph in all_graphs(model.graph):
+        graph.name = graph.name or "graph"
+        _lift_constants(graph, names)
+        _produce_outputs(graph, names, node_names)
+    return notes
+
+
+def _check_fields(model: onnx.ModelProto, graphs: list[onnx.GraphProto], nodes: list[onnx.NodeProto]) -> None:
+    """Refuse what protobuf reads but nothing can write again, such as a name that is not UTF-8."""
+    texts: list[object] = [model.producer_name, *(node.name for node in nodes)]
+    for node in nodes:
+        for attribute in node.attribute:
+            texts.append(attribute.name)
+            if not attribute.type:
+                raise UnusableInputError(
+                    f"The model is damaged: an attribute of '{label(node)}' has no type."
+                )
+    for graph in graphs:
+        texts += [graph.name, *defined_values(graph)]
+        texts += [
+            dim.dim_param for port in (*graph.input, *graph.output) for dim in port.type.tensor_type.shape.dim
+        ]
+    for text in texts:
+        if isinstance(text, bytes):
+            raise UnusableInputError(
+                f"The model is damaged: the name '{text.decode(errors='replace')}' is not UTF-8."
+            )
+
+
+def _name_nodes(nodes: list[onnx.NodeProto], names: UniqueNames) -> list[str]:
+    renamed = []
+    for node in nodes:
+        name = names.claim(node.name) if node.name else names.fresh(label(node))
+        if name != node.name:
+            if node.name:
+                renamed.append((node.name, name))
+            node.name = name
+        # An earlier audit's origins name the nodes of another file.
+        for index in reversed(range(len(node.metadata_props))):
+            if node.metadata_props[index].key == ORIGIN_KEY:
+                del node.metadata_props[index]
+    if not renamed:
+        return []
+    old, new = renamed[0]
+    return [f"Nodes that share a name are numbered in file order: the second '{old}' is '{new}'."]
+
+
+def _drop_initializer_inputs(graph: onnx.GraphProto) -> None:
+    constants = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in constants]
+    del graph.input[:]
+    graph.input.extend(inputs)
+
+
+def _sort(graph: onnx.GraphProto, reordered: list[str]) -> dict[str, str]:
+    """Sort a graph and its subgraphs. Returns the values read from outside, each with one reader."""
+    given = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    nodes = list(graph.node)
+    producers: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if name in producers or name in given:
+                raise UnusableInputError(f"The model is broken: it defines the value '{name}' twice.")
+            producers[name] = index
+
+    outside: dict[str, str] = {}
+    needs: list[set[int]] = []
+    for node in nodes:
+        reads = list(node.input)
+        for subgraph in subgraphs(node):
+            reads += _sort(subgraph, reordered)
+        needs.append({producers[name] for name in reads if name in producers})
+        for name in reads:
+            if name and name not in producers and name not in given:
+                outside.setdefault(name, f"node '{node.name}'")
+    for value in graph.output:
+        if value.name not in producers and value.name not in given:
+            outside.setdefault(value.name, "an output")
+
+    if any(need and max(need) >= index for index, need in enumerate(needs)):
+        replace_nodes(graph, _in_order(nodes, needs))
+        reordered.append(graph.name)
+    return outside
+
+
+def _in_order(nodes: list[onnx.NodeProto], needs: list[set[int]]) -> list[onnx.NodeProto]:
+    """The topological order that is nearest to the file's."""
+    readers: list[list[int]] = [[] for _ in nodes]
+    for index, need in enumerate(needs):
+        for producer in need:
+            readers[producer].append(index)
+    ready = [index for index, need in enumerate(needs) if not need]
+    ordered = []
+    while ready:
+        index = heapq.heappop(ready)
+        ordered.append(nodes[index])
+        for reader in readers[index]:
+            needs[reader].remove(index)
+            if not needs[reader]:
+                heapq.heappush(ready, reader)
+    if len(ordered) == len(nodes):
+        return ordered
+    # Following unmet needs from any stuck node ends on the cycle itself.
+    index = next(index for index, need in enumerate(needs) if need)
+    visited = set()
+    while index not in visited:
+        visited.add(index)
+        index = min(needs[index])
+    raise UnusableInputError(f"The model is broken: node '{nodes[index].name}' is part of a cycle.")
+
+
+def _rename_values(graph: onnx.GraphProto, outer: ChainMap[str, str], names: UniqueNames) -> None:
+    """Sibling branches may reuse a name. Outer graphs go first, so they keep theirs."""
+    scope = outer.new_child({name: names.claim(name) for name in dict.fromkeys(defined_values(graph))})
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        value.name = scope.get(value.name, value.name)
+    for tensor in graph.initializer:
+        tensor.name = scope[tensor.name]
+    for node in graph.node:
+        node.input[:] = [name and scope[name] for name in node.input]
+        node.output[:] = [name and scope[name] for name in node.output]
+        for subgraph in subgraphs(node):
+            _rename_values(subgraph, scope, names)
+
+
+def _lift_constants(graph: onnx.GraphProto, names: UniqueNames) -> None:
+    outputs = {value.name for value in graph.output}
+    kept = []
+    lifted = False
+    for node in graph.node:
+        if node.op_type != "Constant" or node.domain:
+            kept.append(node)
+            continue
+        lifted = True
+        tensor = graph.initializer.add()
+        tensor.CopyFrom(_constant_value(node))
+        tensor.name = node.output[0]
+        if tensor.name in outputs:
+            tensor.name = names.fresh(f"{tensor.name}_value")
+            kept.append(onnx.helper.make_node("Identity", [tensor.name], node.output, node.name))
+    if lifted:
+        replace_nodes(graph, kept)
+
+
+def _produce_outputs(graph: onnx.GraphProto, names: UniqueNames, node_names: UniqueNames) -> None:
+    """A subgraph may not return a value of an outer graph as it is."""
+    own = set(defined_values(graph))
+    for output in graph.output:
+        if output.name not in own:
+            source, output.name = output.name, names.fresh(output.name)
+            node = graph.node.add(op_type="Identity", input=[source], output=[output.name])
+            node.name = node_names.fresh(label(node))
+
+
+def _constant_value(node: onnx.NodeProto) -> onnx.TensorProto:
+    attribute: onnx.AttributeProto = node.attribute[0]
+    if attribute.name == "value":
+        return attribute.t
+    if attribute.name == "sparse_value":
+        return _dense(attribute.sparse_tensor)
+    dtype = _LITERAL_TYPES[attribute.name.removeprefix("value_").removesuffix("s")]
+    return onnx.numpy_helper.from_array(np.array(onnx.helper.get_attribute_value(attribute), dtype))
+
+
+def _densify_initializers(graph: onnx.GraphProto) -> None:
+    graph.initializer.extend(_dense(sparse) for sparse in graph.sparse_initializer)
+    del graph.sparse_initializer[:]
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    values, indices = (onnx.numpy_helper.to_array(part) for part in (sparse.values, sparse.indices))
+    if math.prod(sparse.dims) * values.itemsize > limits.MAX_SPARSE_BYTES:
+        raise CannotRunError(
+            f"The sparse tensor '{sparse.values.name}' is too large when dense: "
+            f"the limit is {limits.MAX_SPARSE_BYTES:,} bytes."
+        )
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    if indices.ndim == 1:
+        dense.flat[indices] = values
+    else:
+        dense[tuple(indices.T)] = values
+    return onnx.numpy_helper.from_array(dense, sparse.values.name)

@@ -1,0 +1,46 @@
+"""Applies named rules to a model, with no measurement and no change of types."""
+
+from os import PathLike
+from pathlib import Path
+
+import onnx_ir as ir
+
+from halfcheck.rewrites.driver import Proposal, apply_everywhere
+from halfcheck.rewrites.provenance import origin
+from halfcheck.rewrites.rule import Rule
+from halfcheck.service.audit.models.load import load_model
+from halfcheck.service.audit.models.save import save_model
+from halfcheck.service.audit.option_checks import named_rules
+from halfcheck.service.audit.report.repair import Rewrite
+
+
+def rewrite_file(path: str | PathLike[str], rules: list[str], output: str | PathLike[str]) -> list[Rewrite]:
+    """Write the model at `path` to `output`, with the named rules applied in the order given."""
+    chosen = named_rules(rules)
+    model = load_model(Path(path)).model
+    records = [record for rule in chosen for record in apply_rule(model, rule)]
+    save_model(model, Path(output))
+    return records
+
+
+def apply_rule(model: ir.Model, rule: Rule) -> list[Rewrite]:
+    """Apply `rule` wherever it can be, in place. Sites with the same outcome share a record."""
+    sites: dict[tuple[str | None, tuple[str, ...]], list[ir.Node]] = {}
+    for outcome in apply_everywhere(model, rule):
+        if isinstance(outcome, Proposal):
+            sites.setdefault((None, tuple(outcome.warnings)), []).append(outcome.root)
+        else:
+            sites.setdefault((outcome.reason, ()), []).append(outcome.node)
+    return [
+        Rewrite(
+            rule=rule.name,
+            nodes=list(dict.fromkeys(map(origin, nodes))),
+            status="kept" if refusal is None else "refused",
+            reason=refusal or f"{rule.summary}.",
+            exact=rule.exact,
+            warnings=list(warnings),
+        )
+        for (refusal, warnings), nodes in (
+            sites or {("The rule matches nothing in this model.", ()): []}
+        ).items()
+    ]

@@ -1,0 +1,181 @@
+import subprocess
+import sys
+from contextlib import closing
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+import psutil
+import pytest
+
+from halfcheck.gpu.providers import PROVIDERS
+from halfcheck.gpu.providers.base import DeviceError
+from halfcheck.gpu.providers.process import DeviceProcess
+from halfcheck.gpu.providers.session import DeviceSession
+from halfcheck.gpu.providers.wire import read_values, write_values
+from halfcheck.service.audit import CannotRunError
+from halfcheck.service.audit.devices import Targets, list_devices, targets
+from halfcheck.service.audit.inputs.scenario import Sample
+from halfcheck.service.audit.options import AuditSettings
+from tests.device_graphs import judge_against, typed
+from tests.support import parse
+
+NEGATE = "g (float[3] x) => (float[3] y) { [neg] y = Neg(x) }"
+FEEDS = {"x": np.float32([1, 2, 3])}
+ENDLESS = """g (float[3] x) => (float[3] y) {
+    [loop] y = Loop("", yes, x) <body = b (int64 i, bool go, float[3] h) => (bool on, float[3] next) {
+        [keep] on = Identity(go)
+        [flip] next = Neg(h)
+    }>
+}"""
+CRASHING = "g (float[3] x) => (float[3] y, int64 q) { [neg] y = Neg(x) [div] q = Div(lowest, minus_one) }"
+
+without_cuda = pytest.mark.skipif(not PROVIDERS["cuda"].missing(), reason="needs a build without CUDA")
+
+
+def runs_of(chosen, model, precision="fp32"):
+    return chosen.runs(
+        "original", precision, model, [Sample("s", FEEDS)], judge_against(typed(NEGATE), FEEDS)
+    )
+
+
+@without_cuda
+def test_the_list_names_the_adapter_or_the_reason(webgpu):
+    devices = {device.name: device for device in list_devices()}
+    assert list(devices) == ["webgpu", "cuda", "tensorrt", "migraphx"]
+    usable = devices["webgpu"]
+    assert usable.usable and usable.adapter and usable.reason is None
+    assert usable.hardware == ("llvmpipe" not in usable.adapter)
+    assert usable.versions["onnxruntime"] == ort.__version__
+    assert not devices["cuda"].usable and "install onnxruntime-gpu" in devices["cuda"].reason
+
+
+@without_cuda
+def test_a_named_device_that_is_not_installed_stops_the_audit():
+    with pytest.raises(CannotRunError, match=r"Device tensorrt cannot be used: .* no TensorRT provider"):
+        Targets.select(AuditSettings(devices=["tensorrt"]))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Vulkan serves WebGPU on Linux only")
+def test_a_named_device_without_a_driver_stops_the_audit(webgpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "absent.json"))
+    with pytest.raises(CannotRunError, match="Device webgpu cannot be used: Vulkan found no driver"):
+        Targets.select(AuditSettings(devices=["webgpu"]))
+
+
+def test_auto_starts_no_process_on_a_machine_without_a_gpu(monkeypatch):
+    monkeypatch.setattr(targets, "machine_may_have_gpu", lambda: False)
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("started a process"))
+    with Targets.select(AuditSettings()) as chosen:
+        assert not chosen
+        assert runs_of(chosen, typed(NEGATE)) == []
+        (outlook,) = runs_of(chosen, typed(NEGATE), "fp16")
+    assert (outlook.device, outlook.evidence, outlook.passed) == ("cuda", "predicted", None)
+    assert "onnxruntime-gpu 1." in outlook.note
+
+
+def test_none_predicts_nothing():
+    with Targets.select(AuditSettings(devices=["none"])) as chosen:
+        assert runs_of(chosen, typed(NEGATE), "fp16") == []
+
+
+@without_cuda
+def test_auto_takes_hardware_only(webgpu, monkeypatch):
+    monkeypatch.setattr(targets, "machine_may_have_gpu", lambda: True)
+    before = psutil.Process().children()
+    with Targets.select(AuditSettings()) as chosen:
+        assert bool(chosen) == webgpu.hardware
+    assert psutil.Process().children() == before
+
+
+@pytest.mark.parametrize("hardware", [False, True])
+def test_only_hardware_is_timed(webgpu, monkeypatch, hardware):
+    monkeypatch.setattr(webgpu, "hardware", hardware)
+    (run,) = runs_of(Targets([webgpu]), typed(NEGATE))
+    assert (run.evidence, run.passed, run.hardware) == ("measured", True, hardware)
+    assert bool(run.latency_ms) == hardware
+    assert ("software" in (run.note or "")) != hardware
+
+
+def test_tf32_is_a_run_of_its_own(webgpu, monkeypatch):
+    monkeypatch.setattr(webgpu.provider, "has_tf32", True)
+    assert [(run.precision, run.passed) for run in runs_of(Targets([webgpu]), typed(NEGATE))] == [
+        ("fp32", True),
+        ("tf32", True),
+    ]
+
+
+def test_nvidia_providers_use_tf32_only_when_asked():
+    tensorrt = PROVIDERS["tensorrt"]
+    assert tensorrt.environment(tf32=False) == {"NVIDIA_TF32_OVERRIDE": "0"}
+    assert tensorrt.environment(tf32=True) == {}
+    assert tensorrt.configure(ort.SessionOptions(), half=True, tf32=False) == [
+        ("TensorrtExecutionProvider", {"trt_fp16_enable": "True"}),
+        ("CUDAExecutionProvider", {"use_tf32": "0"}),
+    ]
+
+
+@without_cuda
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_session_that_dropped_its_provider_is_refused(tmp_path, capfd):
+    ir.save(typed(NEGATE), tmp_path / "model.onnx")
+    with pytest.raises(DeviceError, match="dropped the CUDA provider"):
+        DeviceSession(PROVIDERS["cuda"], tf32=False).open(tmp_path / "model.onnx", half=False, traced=False)
+
+
+def test_a_crash_fails_only_its_run(webgpu):
+    crashing = parse(CRASHING, lowest=np.int64(-(2**63)), minus_one=np.int64(-1))
+    (run,) = runs_of(Targets([webgpu]), crashing)
+    assert (run.evidence, run.passed) == ("not_run", None)
+    assert "its process crashed (Floating point exception)" in run.note
+    assert runs_of(Targets([webgpu]), typed(NEGATE))[0].passed
+
+
+def test_a_hang_fails_its_run(webgpu):
+    with closing(DeviceProcess(webgpu.provider, limit_s=1)) as process:
+        hung = process.run(typed(ENDLESS, yes=np.array(True)), [FEEDS], half=False)
+    assert hung.error == "it did not finish within 1 s"
+
+
+def test_the_child_dies_with_a_killed_parent(webgpu):
+    script = (
+        "from halfcheck.gpu.providers import PROVIDERS, process\n"
+        "device = process.DeviceProcess(PROVIDERS['webgpu'])\n"
+        "print(device.start(), flush=True)\n"
+        "input()"
+    )
+    command = [sys.executable, "-c", script]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        assert b"Adapter" in parent.stdout.readline()
+        (child,) = psutil.Process(parent.pid).children()
+        # A stopped process cannot notice its closed pipe, just like one that hangs in a driver.
+        child.suspend()
+        parent.kill()
+    psutil.wait_procs([child], timeout=2)
+    assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_random_model_gets_the_simulators_noise(webgpu):
+    model = typed("""g (float[N] x) => (float[N] y) {
+        [like] a = RandomNormalLike(x)
+        [fixed] b = RandomUniform<shape = [1]>()
+        [sum] y = Sum(x, a, b)
+    }""")
+    feeds = [{"x": np.ones(size, np.float32)} for size in (3, 7)]
+    samples = [Sample("s", each) for each in feeds]
+    (run,) = Targets([webgpu]).runs("original", "fp32", model, samples, judge_against(model, *feeds))
+    assert run.error < 1e-6
+    assert run.placement[0].reason == "WebGPU has no RandomNormalLike kernel."
+
+
+def test_values_cross_processes_unchanged(tmp_path):
+    values = {
+        "half": np.float16([[1, np.inf]]),
+        "scalar": np.array(3),
+        "text": np.array(["né", ""], object),
+        "sequence": [np.ones(2), np.zeros(0)],
+        "maps": [{1: 0.25, 2: 0.75}],
+        "absent": None,
+    }
+    write_values(tmp_path / "values.npz", values)
+    assert repr(read_values(tmp_path / "values.npz")) == repr(values)

@@ -1,0 +1,117 @@
+import re
+
+import numpy as np
+import pytest
+
+from halfcheck.gpu.simulation import half_sums
+from halfcheck.gpu.simulation.devices import device_profile
+from halfcheck.gpu.simulation.program import simulate
+from halfcheck.rewrites.convert import to_fp16
+from halfcheck.service.audit.compare.metrics import largest_error, passed
+from halfcheck.service.audit.models.load import load_model
+from tests.device_graphs import judge_against, typed
+from tests.faults import CASES, LAST
+from tests.gpu.simulation.kernel_cases import KERNEL_CASES
+
+SPREAD = "[sq] p = %s [avg] m = ReduceMean(p, last) [floor] e = Add(m, eps) [root] r = Sqrt(e)"
+RMS_NORM = SPREAD % "Pow(x, two)" + "[div] d = Div(x, r) [scale] y = Mul(w, d)"
+NORMS = {
+    "layer": "[mean] u = ReduceMean(x, last) [centre] c = Sub(x, u)"
+    + SPREAD % "Pow(c, two)"
+    + "[div] d = Div(c, r) [scale] s = Mul(d, w) [shift] y = Add(s, w)",
+    "rms": RMS_NORM,
+    "rms by 1 / root": SPREAD % "Pow(x, two)"
+    + "[inv] i = Div(one, r) [mul] d = Mul(x, i) [scale] y = Mul(w, d)",
+    "rms without scale": SPREAD % "Pow(x, two)" + "[div] y = Div(x, r)",
+    "rms by x * x": RMS_NORM.replace("Pow(x, two)", "Mul(x, x)"),
+}
+# Values whose squares overflow unless the norm is fused.
+LARGE = {"given": np.random.default_rng(0).standard_normal((2, 4, 8), np.float32) * 400}
+
+
+def norm(name):
+    # ONNX Runtime's fusion makes an invalid graph of a layer norm that directly follows the input's Cast.
+    graph = f"g (float[2, 4, 8] given) => (float[2, 4, 8] y) {{ [neg] x = Neg(given) {NORMS[name]} }}"
+    return to_fp16(typed(graph, last=LAST, two=2.0, one=1.0, eps=1e-3, w=np.arange(1, 9, dtype=np.float32)))
+
+
+def predicted(device, model, feeds):
+    return judge_against(model, feeds)([simulate(model, feeds, device_profile(device, model))])
+
+
+def measured(webgpu, model, feeds):
+    outcome = webgpu.run(model, [feeds], "fp16", placed=False)
+    assert outcome.error is None
+    return judge_against(model, feeds)(outcome.outputs)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_simulated_verdict_is_the_devices_on_every_fault_graph(webgpu, name, tmp_path):
+    case = CASES[name]
+    loaded = load_model(case.write(tmp_path)[0]).model
+    model, judge = to_fp16(loaded), judge_against(loaded, case.feeds)
+    on_device = webgpu.run(model, [case.feeds], "fp16", placed=False)
+    assert on_device.error is None
+    assert passed(judge(on_device.outputs)) == case.safe
+    assert passed(judge([simulate(model, case.feeds)])) == case.safe
+    assert passed(judge([simulate(model, case.feeds, device_profile("webgpu", model))])) == case.safe
+
+
+@pytest.mark.parametrize("name", KERNEL_CASES)
+def test_the_profile_gives_the_error_of_the_real_shader(webgpu, name):
+    model, feeds = KERNEL_CASES[name]
+    real, expected = (
+        largest_error(each) for each in (measured(webgpu, model, feeds), predicted("webgpu", model, feeds))
+    )
+    # Hardware may fuse each multiply with its add, and Gemm's shader splits its sums.
+    assert real / 2.5 <= expected <= real * 2.5
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_webgpu_fuses_only_a_layer_norm(webgpu, name):
+    model = norm(name)
+    assert (
+        passed(measured(webgpu, model, LARGE))
+        == passed(predicted("webgpu", model, LARGE))
+        == (name == "layer")
+    )
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "opset", "fused"), [(1e-3, 17, True), (1e-3, 15, False), (1e-12, 17, False)]
+)
+def test_what_keeps_a_layer_norm_from_being_fused(webgpu, epsilon, opset, fused):
+    body = re.sub(r"ReduceMean\((\w), last\)", r"ReduceMean<axes = [-1]>(\1)", NORMS["layer"])
+    graph = f"""g (float[2, 4, 8] given) => (float[2, 4, 8] z) {{
+        [neg] n = Neg(given)
+        [turn] x = Transpose<perm = [0, 2, 1]>(n)
+        {body}
+        [back] z = Transpose<perm = [0, 2, 1]>(y)
+    }}"""
+    model = to_fp16(typed(graph, opset, two=2.0, eps=epsilon, w=np.float32([1, 2, 3, 4])))
+    assert passed(measured(webgpu, model, LARGE)) == passed(predicted("webgpu", model, LARGE)) == fused
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_cuda_fuses_a_norm_that_has_a_pow_and_a_scale(name):
+    assert passed(predicted("cuda", norm(name), LARGE)) == (name in {"layer", "rms", "rms by 1 / root"})
+
+
+@pytest.mark.parametrize("mean", [0, 1])
+def test_a_large_product_gets_the_error_of_the_exact_one(monkeypatch, mean):
+    rng = np.random.default_rng(0)
+    left, right = (rng.normal(mean, 0.3, shape).astype(np.float32) for shape in ((2, 24, 4096), (4096, 48)))
+    estimated = half_sums.half_matmul(left, right)
+    monkeypatch.setattr(half_sums, "EXACT_TERMS", 2**30)
+    exact = half_sums.half_matmul(left, right)
+    assert not np.array_equal(estimated, exact)
+    assert np.linalg.norm(estimated - left @ right) == pytest.approx(
+        np.linalg.norm(exact - left @ right), rel=0.15
+    )
+
+
+def test_a_large_product_finds_the_one_sum_that_overflows_on_the_way():
+    left, right = np.ones((64, 1024), np.float32), np.ones((1024, 64), np.float32)
+    left[5] = np.repeat([20, -20], 512)
+    right[:, 9] = 10
+    assert np.argwhere(~np.isfinite(half_sums.half_matmul(left, right))).tolist() == [[5, 9]]
