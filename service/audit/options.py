@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 Progress = Callable[[str, float], None]
 """Called with the stage that is starting and the share of the audit that is done, from 0 to 1."""
@@ -12,6 +12,7 @@ Progress = Callable[[str, float], None]
 DeviceName = Literal["auto", "none", "webgpu", "cuda", "tensorrt", "migraphx"]
 PredictedDevice = Literal["webgpu", "cuda"]
 Tolerance = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Pattern = Annotated[str, Field(min_length=1)]
 
 
 class AuditSettings(BaseModel):
@@ -43,6 +44,22 @@ class AuditSettings(BaseModel):
         default="fp16", description="bf16 is simulated and not repaired."
     )
     seed: NonNegativeInt = Field(default=0, description="Seeds generated inputs and the model's random ops.")
+    ranges: dict[str, tuple[FiniteFloat, FiniteFloat]] = Field(
+        default={}, description="The lowest and highest value of an input, for proofs and searches."
+    )
+    max_dims: dict[str, PositiveInt] = Field(
+        default={}, description="The largest size of a dynamic dimension, for proofs and searches."
+    )
+    keep_fp32: list[Pattern] = Field(
+        default=[], description="Nodes, by name or op type, that stay in fp32. `*` stands for any text."
+    )
+    io: Literal["keep", "half"] = Field(
+        default="keep", description="`half` gives the fixed model half-precision float inputs and outputs."
+    )
+    opset: PositiveInt | None = Field(default=None, description="Raises the fixed model's opset to this.")
+    budget: PositiveInt = Field(
+        default=300, description="Seconds that the search for a repair may take. Its best so far is kept."
+    )
 
 
 class AuditOptions(AuditSettings):

@@ -4,8 +4,9 @@ from datetime import datetime
 from typing import Literal
 
 from halfcheck.service.audit.report.base import Record
+from halfcheck.service.audit.report.confidence import Confidence, Doubt, Proof
 from halfcheck.service.audit.report.findings import Finding, TensorStats
-from halfcheck.service.audit.report.repair import FixedModel, Rewrite
+from halfcheck.service.audit.report.repair import FixedModel, Rewrite, Tradeoff
 from halfcheck.service.audit.report.runs import Run, StressResult
 
 Verdict = Literal["safe", "repaired", "unsafe"]
@@ -33,6 +34,8 @@ class SampleInfo(Record):
     held_out: bool
     """The repair was planned without it."""
     shapes: dict[str, list[int]]
+    digest: str | None = None
+    """Equal for samples with the same values, whatever their names."""
 
 
 class Report(Record):
@@ -64,3 +67,14 @@ class Report(Record):
     """In graph order, the original's first."""
     notes: list[str] = []
     """What was assumed or adjusted while reading the model and the samples."""
+    confidence: Confidence | None = None
+    """How far the finding on the original holds beyond the samples. Null in a report stored without it."""
+    doubts: list[Doubt] = []
+    """Why the confidence is `weak`."""
+    proof: Proof | None = None
+    domain: list[str] = []
+    """The inputs that proofs and searches cover: a phrase for each input and each dynamic dimension."""
+    self_compared: bool = False
+    """The upload is in low precision already, so it was compared only with itself, widened to fp32."""
+    tradeoffs: list[Tradeoff] = []
+    """Where no repair holds: the best that each cost buys, the cheapest first."""

@@ -18,6 +18,17 @@ class DiagramNode(Record):
     """The node that the finding is about, or a node that replaced it."""
 
 
+class ErrorSource(Record):
+    """A stretch of the graph whose rounding adds to the outputs' error."""
+
+    nodes: list[str]
+    """In graph order."""
+    share: float
+    """Of the squared error that all stretches add."""
+    error: float
+    """The output error when only these nodes are rounded."""
+
+
 class Finding(Record):
     kind: str
     severity: Severity
@@ -35,12 +46,18 @@ class Finding(Record):
     """Set when the fault is one device's."""
     evidence: Evidence = "simulated"
     peak: float | None = None
-    """The largest magnitude involved, in fp32."""
+    """The largest magnitude at `node`, in fp32."""
     headroom: float | None = None
     effect: float | None = None
     """The output error when only these nodes run in half precision."""
     reproducer: str | None = None
     """The name of its subfolder among the reproducers."""
+    command: str | None = None
+    """Audits the reproducer with the settings under which it fails. Run it in the reproducer's folder."""
+    applied: list[str] = []
+    """The rules and remedies, by their names in `rewrites`, that the fixed model has at these nodes."""
+    sources: list[ErrorSource] = []
+    """For an error that is spread over many nodes: where it comes from, the largest share first."""
     before: list[DiagramNode] = []
     after: list[DiagramNode] = []
 
@@ -71,4 +88,6 @@ class TensorStats(Record):
     """Relative L2 error in the whole half-precision run: its own and what it inherited."""
     histogram: dict[int, int] = {}
     """Counts of non-zero values by floor(log2 |x|), from -30 to 21; the end bins take all beyond them.
-    A large tensor is sampled."""
+    A large tensor is sampled, but its extremes are always counted."""
+    bound: float | None = None
+    """The largest magnitude that it can have in the domain. Infinite if unknown."""

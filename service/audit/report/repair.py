@@ -3,6 +3,7 @@
 from typing import Literal
 
 from halfcheck.service.audit.report.base import Record
+from halfcheck.service.audit.report.confidence import Confidence, Doubt, Proof
 
 
 class Rewrite(Record):
@@ -18,12 +19,36 @@ class Rewrite(Record):
     error_after: float | None = None
     """Simulated relative L2 error at the changed nodes, the worst among them."""
     warnings: list[str] = []
+    protects: str | None = None
+    """What a kept change protects against, as a phrase such as `overflow in a norm's statistics`."""
 
 
 class Check(Record):
     name: str
     passed: bool
     detail: str
+
+
+class Price(Record):
+    """What the fixed model costs to run. Estimated from its arithmetic and its memory traffic."""
+
+    casts_added: int
+    """Beyond those of the plain conversion."""
+    cost_against_fp32: float
+    """Its estimated time over that of the fp32 model."""
+    cost_against_plain: float
+    """Its estimated time over that of the plain conversion."""
+    size_against_fp32: float
+
+
+class Tradeoff(Record):
+    """A repair that was tried, and that no cheaper one beats."""
+
+    error: float
+    tolerance: float
+    """The smallest that it would pass."""
+    cost_against_fp32: float
+    fp16_flop_share: float
 
 
 class FixedModel(Record):
@@ -43,3 +68,7 @@ class FixedModel(Record):
     fp32_nodes: list[str]
     """Original names."""
     size_bytes: int
+    confidence: Confidence | None = None
+    doubts: list[Doubt] = []
+    proof: Proof | None = None
+    price: Price | None = None

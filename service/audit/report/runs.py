@@ -27,7 +27,19 @@ class OutputMetrics(Record):
     new_non_finite: int = 0
     top1_agreement: float | None = None
     mismatches: int | None = None
-    """Only for integers, booleans and strings."""
+    """For integers, booleans, strings, and columns of whole numbers."""
+    worst_column: float | None = None
+    """The largest relative L2 error of one column or channel."""
+    failure: str | None = None
+    """Why it fails, as a clause, where that is not its shape, an infinity, `relative_l2` or `worst_row`."""
+    least_tolerance: float | None = None
+    """The smallest tolerance at which it passes. Infinite if it passes at none."""
+
+
+class SampleResult(Record):
+    sample: str
+    """Its name in `samples`."""
+    outputs: list[OutputMetrics]
 
 
 class Run(Record):
@@ -44,6 +56,8 @@ class Run(Record):
     error: float | None = None
     """The largest `relative_l2` among the outputs."""
     outputs: list[OutputMetrics] = []
+    samples: list[SampleResult] = []
+    """The same figures for each sample by itself."""
     placement: list[NodePlacement] = []
     placement_summary: PlacementSummary | None = None
     latency_ms: float | None = None
