@@ -16,12 +16,13 @@ from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.models import wire
 from halfcheck.service.audit.models.describe import describe
 from halfcheck.service.audit.models.files import printable, reading, shown
-from halfcheck.service.audit.models.functions import inline_functions, nesting_error
-from halfcheck.service.audit.models.inference import typed_model
 from halfcheck.service.audit.models.locate import model_file
-from halfcheck.service.audit.models.opsets import check_opsets, check_relabelled, unify_default_domain
-from halfcheck.service.audit.models.prepare import prepare
+from halfcheck.service.audit.models.prepare.form import prepare
+from halfcheck.service.audit.models.prepare.functions import inline_functions, nesting_error
+from halfcheck.service.audit.models.prepare.opsets import check_opsets, check_relabelled, unify_default_domain
+from halfcheck.service.audit.models.prepare.order import sort_nodes
 from halfcheck.service.audit.models.recognize import is_zip, recognize
+from halfcheck.service.audit.models.types.inference import typed_model
 from halfcheck.service.audit.models.weights import Weights
 from halfcheck.service.audit.report import ModelInfo
 
@@ -56,7 +57,9 @@ def load_model(path: str | PathLike[str]) -> LoadedModel:
             weights = Weights(file)
             weights.embed_sparse(proto)
             notes += prepare(proto)
-            model, type_notes = typed_model(proto, weights.take(proto))
+            tensors = weights.take(proto)
+            notes += sort_nodes(proto)
+            model, type_notes = typed_model(proto, tensors)
             check_relabelled(model, declared_opset)
             return LoadedModel(model, describe(model, printable(file.name), node_count), notes + type_notes)
         except (LookupError, TypeError, ValueError, ir.serde.SerdeError) as error:

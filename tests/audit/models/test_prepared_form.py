@@ -8,7 +8,8 @@ from onnx.parser import parse_model
 from halfcheck.gpu.interpreter import schemas
 from halfcheck.rewrites.provenance import ORIGIN_KEY, origin
 from halfcheck.service.audit import CannotRunError
-from halfcheck.service.audit.models import inference, limits
+from halfcheck.service.audit.models import limits
+from halfcheck.service.audit.models.types import inference
 from tests.support import parse
 
 X = np.array([1.0, -2.0], np.float32)

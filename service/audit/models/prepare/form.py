@@ -1,12 +1,11 @@
-"""Brings a graph to the one form that the rest of Halfcheck assumes.
+"""Makes names unique over all subgraphs, and turns every constant into a dense initializer.
 
-This works on the protobuf, so that shape inference and the one conversion to `onnx_ir` can follow
-without serialising anything again.
+onnx_ir's passes are not used. Shape inference needs the protobuf, and the way there and back through
+them takes 0.7 s on a model of 6,400 nodes, where this takes 0.15 s. Its NameFixPass also lets sibling
+branches share a name, and it reads no sparse tensor.
 """
 
-import heapq
 import math
-from collections import ChainMap
 
 import numpy as np
 import onnx
@@ -29,7 +28,7 @@ _FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
 
 
 def prepare(model: onnx.ModelProto) -> list[str]:
-    """Name and sort the nodes, make value names unique and lift constants. Returns notes."""
+    """Name the nodes, make value names unique and lift constants. Returns notes."""
     nodes = list(all_nodes(model.graph))
     graphs = list(all_graphs(model.graph))
     _check_fields(model, graphs, nodes)
@@ -42,14 +41,7 @@ def prepare(model: onnx.ModelProto) -> list[str]:
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_CONSTANT_INITIALIZERS)
 
     names = UniqueNames(name for graph in graphs for name in defined_values(graph))
-    reordered: list[str] = []
-    if undefined := _sort(model.graph, reordered):
-        name, reader = next(iter(undefined.items()))
-        raise UnusableInputError(f"The model is broken: {reader} needs '{name}', which nothing produces.")
-    if reordered:
-        notes.append("The model's nodes were out of order, and were sorted.")
-    if len(graphs) > 1:
-        _rename_values(model.graph, ChainMap(), names)
+    _rename_values(model.graph, {}, names)
     for graph in all_graphs(model.graph):
         graph.name = graph.name or "graph"
         _lift_constants(graph, names)
@@ -104,75 +96,35 @@ def _drop_initializer_inputs(graph: onnx.GraphProto) -> None:
     graph.input.extend(inputs)
 
 
-def _sort(graph: onnx.GraphProto, reordered: list[str]) -> dict[str, str]:
-    """Sort a graph and its subgraphs. Returns the values read from outside, each with one reader."""
-    given = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-    nodes = list(graph.node)
-    producers: dict[str, int] = {}
-    for index, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            if name in producers or name in given:
-                raise UnusableInputError(f"The model is broken: it defines the value '{name}' twice.")
-            producers[name] = index
-
-    outside: dict[str, str] = {}
-    needs: list[set[int]] = []
-    for node in nodes:
-        reads = list(node.input)
-        for subgraph in subgraphs(node):
-            reads += _sort(subgraph, reordered)
-        needs.append({producers[name] for name in reads if name in producers})
-        for name in reads:
-            if name and name not in producers and name not in given:
-                outside.setdefault(name, f"node '{node.name}'")
-    for value in graph.output:
-        if value.name not in producers and value.name not in given:
-            outside.setdefault(value.name, "an output")
-
-    if any(need and max(need) >= index for index, need in enumerate(needs)):
-        replace_nodes(graph, _in_order(nodes, needs))
-        reordered.append(graph.name)
-    return outside
-
-
-def _in_order(nodes: list[onnx.NodeProto], needs: list[set[int]]) -> list[onnx.NodeProto]:
-    """The topological order that is nearest to the file's."""
-    readers: list[list[int]] = [[] for _ in nodes]
-    for index, need in enumerate(needs):
-        for producer in need:
-            readers[producer].append(index)
-    ready = [index for index, need in enumerate(needs) if not need]
-    ordered = []
-    while ready:
-        index = heapq.heappop(ready)
-        ordered.append(nodes[index])
-        for reader in readers[index]:
-            needs[reader].remove(index)
-            if not needs[reader]:
-                heapq.heappush(ready, reader)
-    if len(ordered) == len(nodes):
-        return ordered
-    # Following unmet needs from any stuck node ends on the cycle itself.
-    index = next(index for index, need in enumerate(needs) if need)
-    visited = set()
-    while index not in visited:
-        visited.add(index)
-        index = min(needs[index])
-    raise UnusableInputError(f"The model is broken: node '{nodes[index].name}' is part of a cycle.")
-
-
-def _rename_values(graph: onnx.GraphProto, outer: ChainMap[str, str], names: UniqueNames) -> None:
+def _rename_values(graph: onnx.GraphProto, outer: dict[str, str], names: UniqueNames) -> None:
     """Sibling branches may reuse a name. Outer graphs go first, so they keep theirs."""
-    scope = outer.new_child({name: names.claim(name) for name in dict.fromkeys(defined_values(graph))})
-    for value in (*graph.input, *graph.output, *graph.value_info):
-        value.name = scope.get(value.name, value.name)
-    for tensor in graph.initializer:
-        tensor.name = scope[tensor.name]
+    given = [*(value.name for value in graph.input), *(tensor.name for tensor in graph.initializer)]
+    own = {name: names.claim(name) for name in dict.fromkeys(given)}
+    for name in (name for node in graph.node for name in node.output if name):
+        if name in own:
+            raise UnusableInputError(f"The model is broken: it defines the value '{name}' twice.")
+        own[name] = names.claim(name)
+    scope = outer | own
+
+    def renamed(name: str, reader: str) -> str:
+        if name and name not in scope:
+            raise UnusableInputError(f"The model is broken: {reader} needs '{name}', which nothing produces.")
+        return name and scope[name]
+
     for node in graph.node:
-        node.input[:] = [name and scope[name] for name in node.input]
+        node.input[:] = [renamed(name, f"node '{node.name}'") for name in node.input]
         node.output[:] = [name and scope[name] for name in node.output]
         for subgraph in subgraphs(node):
             _rename_values(subgraph, scope, names)
+    for value in graph.output:
+        value.name = renamed(value.name, "an output")
+    ports: list[onnx.ValueInfoProto | onnx.TensorProto] = [
+        *graph.input,
+        *graph.initializer,
+        *graph.value_info,
+    ]
+    for port in ports:
+        port.name = scope.get(port.name, port.name)
 
 
 def _lift_constants(graph: onnx.GraphProto, names: UniqueNames) -> None:

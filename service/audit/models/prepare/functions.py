@@ -1,4 +1,8 @@
-"""Inlines a model's local functions, naming each node after its call and itself."""
+"""Inlines a model's local functions, naming each node after its call and itself.
+
+onnx_ir's InlinePass is not used. It drops the call's name, which is how a user finds the node. It fails
+on a call that omits an output, and renames the model's input when a function returns its argument.
+"""
 
 from collections import ChainMap
 from collections.abc import Iterable
@@ -7,7 +11,7 @@ import onnx
 
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
 from halfcheck.service.audit.models import limits
-from halfcheck.service.audit.models.opsets import changed_between
+from halfcheck.service.audit.models.prepare.opsets import changed_between
 from halfcheck.service.audit.models.protos import (
     Body,
     UniqueNames,

@@ -1,7 +1,5 @@
 """Types a node's outputs from its op's signature, for ops that shape inference does not know."""
 
-import contextlib
-
 import onnx
 import onnx_ir as ir
 
@@ -26,15 +24,20 @@ def _from_body(node: ir.Node) -> list[ir.TypeProtocol | None]:
 def _from_onnx(node: ir.Node, opset: int) -> list[ir.TypeProtocol | None]:
     # Shapes are left out: an earlier inference may have failed on them.
     inputs = {v.name or "": ir.serde.serialize_type(v.type) for v in node.inputs if v is not None and v.type}
-    with contextlib.suppress(
-        onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError, KeyError
-    ):
+    try:
         schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
         found = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), inputs)
-        return [
-            ir.serde.deserialize_type_proto_for_type(found[v.name]) if v.name else None for v in node.outputs
-        ]
-    return []
+    except (
+        onnx.defs.SchemaError,
+        onnx.shape_inference.InferenceError,
+        onnx.checker.ValidationError,
+        KeyError,
+    ):
+        return []  # Only ONNX Runtime knows this op, or this use of it: its signature is asked next.
+    return [
+        ir.serde.deserialize_type_proto_for_type(found[v.name]) if v.name in found else None
+        for v in node.outputs
+    ]
 
 
 def _from_constraints(node: ir.Node, opset: int) -> list[ir.TypeProtocol | None]:

@@ -4,8 +4,6 @@ What the file says about inner values and outputs may be stale, so it is only th
 cheapest inference goes first: onnx's own, then the symbolic one, then the ops' type constraints.
 """
 
-import contextlib
-
 import onnx
 import onnx_ir as ir
 
@@ -13,9 +11,9 @@ from halfcheck.rewrites.structure.walk import bodies
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.models.describe import declared_shape, shape_text
 from halfcheck.service.audit.models.protos import all_graphs
-from halfcheck.service.audit.models.reshapes import hint_reshapes
-from halfcheck.service.audit.models.signatures import type_outputs
-from halfcheck.service.audit.models.symbolic import infer_symbolically
+from halfcheck.service.audit.models.types.reshapes import hint_reshapes
+from halfcheck.service.audit.models.types.signatures import type_outputs
+from halfcheck.service.audit.models.types.symbolic import infer_symbolically
 
 # Rewrites of these ops, and of reductions, need the rank of their input.
 _NEED_RANK = {
@@ -34,19 +32,24 @@ def typed_model(proto: onnx.ModelProto, tensors: dict[str, ir.TensorProtocol]) -
     """`tensors` holds the data of every initializer. Returns the model and notes."""
     _check_inputs(proto.graph)
     declared = _take_declarations(proto)
-    inferred = _infer_with_onnx(proto)
+    inferred, problem = _infer_with_onnx(proto)
     if hint_reshapes(inferred, proto):
-        inferred = _infer_with_onnx(proto)
+        inferred, problem = _infer_with_onnx(proto)
     model = ir.from_proto(inferred)
-    graphs = list(model.graphs())
-    for graph in graphs:
+    for graph in model.graphs():
         for name, value in graph.initializers.items():
             value.const_value = tensors[name]
 
-    if any(_lacks_something_needed(node) for graph in graphs for node in graph):
-        infer_symbolically(model)
+    if _first_unknown(model):
+        problem = infer_symbolically(model) or problem
         _type_the_rest(model.graph, declared, model.opset_imports)
-    return model, _restore_outputs(model, declared)
+    notes = _restore_outputs(model, declared)
+    if problem and (node := _first_unknown(model)):
+        reason = " ".join(problem.split()).rstrip(".")
+        notes.append(
+            f"Shapes are unknown from node '{node.name}' on, so some rewrites do not apply: {reason}."
+        )
+    return model, notes
 
 
 def _check_inputs(graph: onnx.GraphProto) -> None:
@@ -94,13 +97,20 @@ def _take_declarations(proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     return declared
 
 
-def _infer_with_onnx(proto: onnx.ModelProto) -> onnx.ModelProto:
-    for propagate_data in (True, False):
-        with contextlib.suppress(
-            onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError
-        ):
-            return onnx.shape_inference.infer_shapes(proto, data_prop=propagate_data)
-    return proto
+def _infer_with_onnx(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, str | None]:
+    """The model with shapes, or as it was and why. Most nodes that onnx misjudges, it only passes over."""
+    problem = None
+    # Following shape values through the graph fails as a whole on one bad index, even in a dead branch.
+    for follow_values in (True, False):
+        try:
+            return onnx.shape_inference.infer_shapes(proto, data_prop=follow_values), None
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError) as error:
+            problem = str(error)
+    return proto, problem
+
+
+def _first_unknown(model: ir.Model) -> ir.Node | None:
+    return next((node for graph in model.graphs() for node in graph if _lacks_something_needed(node)), None)
 
 
 def _lacks_something_needed(node: ir.Node) -> bool:

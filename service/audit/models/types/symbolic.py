@@ -1,6 +1,5 @@
 """Symbolic shape inference, held to filling in what onnx's own inference left unknown."""
 
-import contextlib
 from collections.abc import Callable
 from functools import cache
 
@@ -11,15 +10,17 @@ from halfcheck.service.audit.models.describe import declared_shape
 _CONTROL_FLOW = {"If", "Loop", "Scan"}
 
 
-def infer_symbolically(model: ir.Model) -> None:
+def infer_symbolically(model: ir.Model) -> str | None:
+    """Returns why it stopped early, if it did. What it found up to there stands."""
     values = [value for graph in model.graphs() for value in graph.inputs]
     values += [value for node in model.graph.all_nodes() for value in node.outputs]
     before = {value: (value.type, None if value.shape is None else value.shape.copy()) for value in values}
     input_dims = {dim for value in model.graph.inputs for dim in declared_shape(value) or []}
-    infer = _inference()
-    # It also raises on nodes that it misjudges. What it found up to there stands.
-    with contextlib.suppress(Exception):
-        infer(model, warn_on_missing=False, adopt_declared_symbols=False)
+    problem = None
+    try:
+        _inference()(model, warn_on_missing=False, adopt_declared_symbols=False)
+    except ValueError as error:  # It also raises on nodes that it misjudges.
+        problem = str(error)
 
     # Where branches or iterations may differ in shape, it picks one. Nothing that follows can be trusted.
     guessed: set[ir.Value | None] = set()
@@ -34,6 +35,7 @@ def infer_symbolically(model: ir.Model) -> None:
             # ONNX Runtime takes dimensions of one name to be equal, so only the user's names are kept.
             shape = ir.Shape([dim if isinstance(dim, int) or dim in input_dims else None for dim in found])
         value.type, value.shape = type_ or value.type, shape
+    return problem
 
 
 @cache

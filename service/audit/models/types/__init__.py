@@ -1,0 +1,1 @@
+"""Gives every value its type, and its shape where it has one."""
