@@ -14,7 +14,10 @@ from pydantic import ValidationError
 
 from halfcheck.service.audit import AuditOptions, CannotRunError, HalfcheckError, Report, UnusableInputError
 from halfcheck.service.audit.options import Progress
+from halfcheck.service.gate import Policy
 from halfcheck.service.jobs.files import safe_name
+from halfcheck.service.outputs import staging, writing
+from halfcheck.service.spellings import as_fields
 from halfcheck.service.storage.records import Audit, ResultFile, Upload
 
 __all__ = ["audit_on_server"]
@@ -37,16 +40,18 @@ def audit_on_server(
     token: str | None = None,
     progress: Progress | None = None,
     timeout: float | None = None,
+    policy: str | None = None,
 ) -> Report:
     """Like `audit`, on the server at `url`. Files that the server has already are not sent again.
 
-    The audit is cancelled if this call is interrupted, or has waited `timeout` seconds for it.
+    The audit is cancelled if this call is interrupted, or has waited `timeout` seconds for it. `policy` is a
+    gate policy in TOML, which sets the audit up and by which the server judges it.
     """
-    options = options or AuditOptions()
+    options = Policy.from_toml(policy or "").apply_to(options or AuditOptions())
     with _connect(url, token) as http:
         session = _Session(http, progress or (lambda stage, fraction: None))
         try:
-            audit = session.wait(session.submit(Path(model), options), timeout)
+            audit = session.wait(session.submit(Path(model), options, policy), timeout)
             return session.fetch(audit, options)
         except _Unavailable as error:
             raise CannotRunError(str(error)) from error
@@ -74,7 +79,7 @@ class _Session:
         self._progress = progress
         self._server = f"{http.base_url.scheme}://{http.base_url.netloc.decode()}"
 
-    def submit(self, model: Path, options: AuditOptions) -> Audit:
+    def submit(self, model: Path, options: AuditOptions, policy: str | None) -> Audit:
         from halfcheck.service.audit.models.load import model_files  # Imported late: it loads onnx.
 
         graph, data = model_files(model)
@@ -84,17 +89,12 @@ class _Session:
         form = {
             "model_upload": [self._upload(name, path) for name, path in files.items()],
             "inputs_upload": [self._upload(name, path) for name, path in samples],
-            "dim": [f"{name}={size}" for name, size in options.dims.items()],
-            "device": options.devices or ["none"],
-            "predict": options.predict,
-            "rewrites": options.rewrites or "none",
+            **as_fields(options),
             "tolerance": repr(options.tolerance),
-            "output_tolerance": [f"{name}={limit!r}" for name, limit in options.output_tolerances.items()],
-            "precision": options.precision,
-            "seed": options.seed,
             "fixed_name": options.fixed.name if options.fixed else "",
         }
-        return self._audit(self._call("POST", "/audits", data=form))
+        attached = {"policy": ("halfcheck.toml", policy.encode())} if policy else None
+        return self._audit(self._call("POST", "/audits", data=form, files=attached))
 
     def wait(self, audit: Audit, timeout: float | None) -> Audit:
         start = last_answer = time.monotonic()
@@ -127,10 +127,12 @@ class _Session:
         report = Report.model_validate_json(self._call("GET", f"/audits/{audit.id}/report").content)
         folders = {"fixed": options.fixed and options.fixed.parent, "reproducers": options.reproducers}
         for kind, folder in folders.items():
-            # In reverse, so that a model arrives after the data file that it needs.
-            for file in reversed(audit.files_in(kind)):
-                if folder:
-                    self._download(audit, file, folder / safe_name(file.name.partition("/")[2]))
+            if folder and audit.files_in(kind):
+                with staging(folder) as staged:
+                    for file in audit.files_in(kind):
+                        name = safe_name(file.name.partition("/")[2])
+                        with writing(folder / name):
+                            self._download(audit, file, staged / name)
         # The server saves both for every audit. The report says what was saved here.
         if report.fixed and not options.fixed:
             report.fixed.written = False
@@ -166,17 +168,13 @@ class _Session:
 
     def _download(self, audit: Audit, file: ResultFile, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".halfcheck-{audit.id}.partial")
         try:
             with self._http.stream("GET", f"/audits/{audit.id}/files/{quote(file.name)}") as response:
                 self._check(response)
-                with partial.open("wb") as target:
+                with path.open("wb") as target:
                     target.writelines(response.iter_bytes(_CHUNK))
-            partial.replace(path)
         except httpx.TransportError as error:
             raise CannotRunError(f"The download of {path.name!r} broke off: {error}.") from error
-        finally:
-            partial.unlink(missing_ok=True)
 
     def _call(self, method: str, path: str, *, also: int | None = None, **details: Any) -> httpx.Response:
         """`also` is an error status that the caller handles."""

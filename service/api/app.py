@@ -40,6 +40,6 @@ def create_app(backend: Backend) -> FastAPI:
     handle_errors(app)
     # The last one added sees a request first.
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=backend.settings.max_upload_size)
-    app.add_middleware(Guard, settings=backend.settings)
+    app.add_middleware(Guard, settings=backend.settings, sessions=backend.sessions)
     add_metrics(app, backend)
     return app

@@ -3,55 +3,69 @@
 Routes read them by hand, because FastAPI would take in a whole upload before a full queue could refuse it.
 """
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal, TypeVar, get_origin
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_origin
 
 from fastapi import Request, UploadFile
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
+from pydantic.json_schema import SkipJsonSchema
 from starlette import datastructures
 
+from halfcheck.service.api.multipart import NOT_A_FORM, form_data
 from halfcheck.service.api.problems import describe_invalid
 from halfcheck.service.audit.errors import UnusableInputError
-from halfcheck.service.audit.options import AuditSettings, DeviceName, PredictedDevice, Tolerance
+from halfcheck.service.audit.options import AuditSettings, Tolerance
 from halfcheck.service.audit.report import Report
+from halfcheck.service.audit.report.confidence import Confidence
 from halfcheck.service.gate import Policy
+from halfcheck.service.jobs.files import ROLES
 from halfcheck.service.jobs.submission import Part
 from halfcheck.service.settings import format_size
+from halfcheck.service.spellings import BY_FIELD, Spelling, read_settings
 from halfcheck.service.storage.errors import TooLargeError
 
 Form = TypeVar("Form", bound="_Form")
 
-# Each file holds a descriptor, and each text field memory, until the request ends.
-_MAX_FILES = 500
-_MAX_FIELDS = 10_000
-_LARGEST_FIELD = 16 * 1024
 _LARGEST_POLICY = 10**6
 _LARGEST_BASELINE = 200 * 10**6
-_FORM_TYPES = ("multipart/form-data", "application/x-www-form-urlencoded", "")
-_NOT_A_FORM = "The body must be a multipart form, as curl -F sends."
 
 _Stored = Annotated[str, StringConstraints(pattern="^.+=[0-9a-f]{64}$")]
-_Assignment = Annotated[str, StringConstraints(pattern="^.+=.+$")]
 
 
 class _Form(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+    spellings: ClassVar[dict[str, Spelling]] = {}
+    """More fields, whose values are gathered in `texts`."""
 
+    texts: SkipJsonSchema[dict[str, list[str]]] = {}
     policy: UploadFile | str | None = None
     """A gate policy in TOML, as a file or as text."""
     gate: Literal["original", "fixed"] | None = None
     """The model that the gate judges. It overrides the policy."""
     tolerance: Tolerance | None = None
     """Largest relative L2 error of an output. It overrides the policy. The default is 0.01."""
+    min_confidence: Confidence | None = None
+    """The gate fails below it. It overrides the policy."""
     fail_on_fallback: bool = False
     """Fail the gate when a node falls back to the CPU, unless the policy allows it."""
 
     @classmethod
     def openapi(cls, *, required: bool) -> dict[str, Any]:
-        content = {"multipart/form-data": {"schema": cls.model_json_schema()}}
-        return {"requestBody": {"required": required, "content": content}}
+        schema = cls.model_json_schema()
+        schema["properties"] |= {field: _schema(spelling) for field, spelling in cls.spellings.items()}
+        return {"requestBody": {"required": required, "content": {"multipart/form-data": {"schema": schema}}}}
+
+    @classmethod
+    def repeatable(cls) -> dict[str, bool]:
+        """Every field, and whether it may come more than once."""
+        own = {
+            name: get_origin(field.annotation) is list
+            for name, field in cls.model_fields.items()
+            if name != "texts"
+        }
+        return own | {field: spelling.repeatable for field, spelling in cls.spellings.items()}
 
     def gate_policy(self, default: Policy) -> Policy:
         stated = default
@@ -59,18 +73,14 @@ class _Form(BaseModel):
             stated = Policy.from_toml(self.policy)
         elif self.policy:
             stated = Policy.from_toml(_text(self.policy, "policy", _LARGEST_POLICY))
-        return stated.model_copy(
-            update={
-                "tolerance": self.tolerance or stated.tolerance,
-                "gate": self.gate or stated.gate,
-                "allowed_fallbacks": (stated.allowed_fallbacks or [])
-                if self.fail_on_fallback
-                else stated.allowed_fallbacks,
-            }
+        return stated.overridden(
+            **self.model_dump(include={"gate", "tolerance", "min_confidence", "fail_on_fallback"})
         )
 
 
 class AuditForm(_Form):
+    spellings = BY_FIELD
+
     model: list[UploadFile] = []
     """The ONNX file and any external data files, or one zip that holds them."""
     inputs: list[UploadFile] = []
@@ -79,42 +89,16 @@ class AuditForm(_Form):
     """`NAME=SHA256`: an earlier upload, as one of the model's files."""
     inputs_upload: list[_Stored] = []
     """`NAME=SHA256`: an earlier upload, as a sample file."""
-    dim: list[_Assignment] = []
-    """`NAME=N`: the size of a dynamic dimension in generated inputs."""
-    device: list[DeviceName] = ["auto"]
-    """GPU providers to run on. A named one must run."""
-    predict: list[PredictedDevice] = []
-    """Devices to target without running them."""
-    rewrites: list[str] = ["auto"]
-    """`auto`, `none`, or names of rules, repeated or with commas between them."""
-    output_tolerance: list[_Assignment] = []
-    """`NAME=ERROR`: the tolerance of one output."""
-    precision: Literal["fp16", "bf16"] = "fp16"
-    seed: int = Field(0, ge=0)
     fixed_name: str | None = None
     """The file name of the fixed model. Above 2 GB, the model refers to its weights as this plus `.data`."""
 
-    def model_parts(self) -> list[Part]:
-        return _parts(self.model, self.model_upload)
+    def files(self) -> dict[str, list[Part]]:
+        """By their role, for the roles that have any."""
+        parts = {role: _parts(getattr(self, role), getattr(self, f"{role}_upload")) for role in ROLES}
+        return {role: each for role, each in parts.items() if each}
 
-    def input_parts(self) -> list[Part]:
-        return _parts(self.inputs, self.inputs_upload)
-
-    def settings(self) -> AuditSettings:
-        rules = [name.strip() for names in self.rewrites for name in names.split(",") if name.strip()]
-        values = {
-            "dims": dict(dim.rsplit("=", 1) for dim in self.dim),
-            "devices": self.device,
-            "predict": self.predict,
-            "rewrites": rules[0] if rules in (["auto"], ["none"]) else rules or "auto",
-            "output_tolerances": dict(entry.rsplit("=", 1) for entry in self.output_tolerance),
-            "precision": self.precision,
-            "seed": self.seed,
-        }
-        try:
-            return AuditSettings.model_validate(values)
-        except ValidationError as error:
-            raise UnusableInputError(describe_invalid(error.errors()[0])) from error
+    def settings(self, base: AuditSettings | None = None) -> AuditSettings:
+        return read_settings(self.texts, base)
 
 
 class GateForm(_Form):
@@ -137,23 +121,36 @@ class GateForm(_Form):
 @asynccontextmanager
 async def read_form(request: Request, kind: type[Form]) -> AsyncIterator[Form]:
     """The form, whose files are on disk until the block ends."""
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() not in _FORM_TYPES:
-        raise UnusableInputError(_NOT_A_FORM)
-    async with request.form(
-        max_files=_MAX_FILES, max_fields=_MAX_FIELDS, max_part_size=_LARGEST_FIELD
-    ) as data:
-        fields = {
-            name: _field(kind, name, values) for name in data if (values := _filled(data.getlist(name)))
-        }
+    async with form_data(request) as data:
+        given = {name: values for name in data if (values := _filled(data.getlist(name)))}
+        repeatable = kind.repeatable()
+        for name, values in given.items():
+            _check_field(name, len(values), repeatable)
+        texts = {name: given.pop(name) for name in kind.spellings if name in given}
+        fields = {name: values if repeatable[name] else values[0] for name, values in given.items()}
         try:
-            form = kind.model_validate(fields)
+            form = kind.model_validate({**fields, "texts": texts})
         except ValidationError as error:
-            first = error.errors()[0]
-            if "Expected UploadFile" in first["msg"]:
-                name = first["loc"][0]
-                raise UnusableInputError(f"{name} must be a file, as in curl -F {name}=@FILE.") from error
-            raise UnusableInputError(describe_invalid(first)) from error
+            raise UnusableInputError(_describe(error.errors()[0])) from error
         yield form
+
+
+def _describe(error: Mapping[str, Any]) -> str:
+    name, *inner = error["loc"]
+    if name == "texts":
+        return f"{inner[0]} must be text, not a file."
+    if "Expected UploadFile" in error["msg"]:
+        return f"{name} must be a file, as in curl -F {name}=@FILE."
+    if error["type"] == "string_pattern_mismatch":
+        return f"Bad value for {name}: {error['input'][:80]!r} is not a file's name, `=` and its SHA-256."
+    return describe_invalid(error)
+
+
+def _schema(spelling: Spelling) -> dict[str, Any]:
+    schema: dict[str, Any] = AuditSettings.model_json_schema()["properties"][spelling.setting]
+    if spelling.repeatable and schema.get("type") != "array":
+        schema = {"type": "array", "items": {"type": "string"}}
+    return schema | {"description": f"`{spelling.metavar}`. {spelling.help}"}
 
 
 def _filled(values: list[datastructures.UploadFile | str]) -> list[datastructures.UploadFile | str]:
@@ -161,22 +158,15 @@ def _filled(values: list[datastructures.UploadFile | str]) -> list[datastructure
     return [value for value in values if (value if isinstance(value, str) else value.filename or value.size)]
 
 
-def _field(kind: type[_Form], name: str, values: list[datastructures.UploadFile | str]) -> object:
-    if name not in kind.model_fields:
+def _check_field(name: str, count: int, repeatable: Mapping[str, bool]) -> None:
+    if name not in repeatable:
         if not name.isprintable():
-            raise UnusableInputError(_NOT_A_FORM)
-        close = get_close_matches(name, kind.model_fields, n=1)
-        hint = (
-            f"did you mean {close[0]!r}?"
-            if close
-            else f"the fields are {', '.join(sorted(kind.model_fields))}."
-        )
+            raise UnusableInputError(NOT_A_FORM)
+        close = get_close_matches(name, repeatable, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else f"the fields are {', '.join(sorted(repeatable))}."
         raise UnusableInputError(f"There is no field {name[:80]!r}; {hint}")
-    if get_origin(kind.model_fields[name].annotation) is list:
-        return values
-    if len(values) > 1:
+    if count > 1 and not repeatable[name]:
         raise UnusableInputError(f"{name} was given more than once.")
-    return values[0]
 
 
 def _parts(files: list[UploadFile], stored: list[str]) -> list[Part]:

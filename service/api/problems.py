@@ -16,6 +16,8 @@ from halfcheck.service.storage import errors
 
 log = logging.getLogger(__name__)
 
+UNAVAILABLE = "The server cannot reach its database or its file store."
+
 Code = Literal[
     "bad_request",
     "unauthorized",
@@ -113,7 +115,7 @@ async def _answer(request: Request, error: Exception) -> JSONResponse:
         log.warning("%s %r: %s", request.method, request.url.path, errors.first_line(error))
         if errors.is_disk_full(error):
             return problem("disk_full", "The server's disk is full.")
-        return problem("unavailable", "The server cannot reach its database or its file store.")
+        return problem("unavailable", UNAVAILABLE)
     return problem("internal", "The server failed unexpectedly; its log has the cause.")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, StringConstraints
 
 Progress = Callable[[str, float], None]
 """Called with the stage that is starting and the share of the audit that is done, from 0 to 1."""
@@ -13,6 +13,9 @@ DeviceName = Literal["auto", "none", "webgpu", "cuda", "tensorrt", "migraphx"]
 PredictedDevice = Literal["webgpu", "cuda"]
 Tolerance = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Pattern = Annotated[str, Field(min_length=1)]
+Label = Annotated[
+    str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")
+]
 
 
 class AuditSettings(BaseModel):
@@ -59,6 +62,12 @@ class AuditSettings(BaseModel):
     opset: PositiveInt | None = Field(default=None, description="Raises the fixed model's opset to this.")
     budget: PositiveInt = Field(
         default=300, description="Seconds that the search for a repair may take. Its best so far is kept."
+    )
+    name: Label | None = Field(
+        default=None, description="Groups the audits of one model, in place of its file's name."
+    )
+    labels: dict[Label, Label] = Field(
+        default={}, max_length=20, description="Facts to keep, such as a commit."
     )
 
 

@@ -1,14 +1,11 @@
 """The `halfcheck` command. Its modules import the engine late, so that `--help` answers at once."""
 
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
 import click
-
-from halfcheck.service.large_pages import with_large_pages
 
 # Each is a module of this package that holds a command of the same name.
 COMMANDS = ["audit", "gate", "rewrite", "devices", "example", "serve", "worker"]
@@ -42,14 +39,6 @@ def halfcheck() -> None:
     """
 
 
-def launch() -> NoReturn:
-    """The installed command. An audit starts over once, with a setting that a running process cannot take."""
-    environment = with_large_pages(os.environ)
-    if sys.platform == "linux" and sys.argv[1:2] == ["audit"] and environment != os.environ:
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
-    main()
-
-
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         status = halfcheck.main(arguments, prog_name="halfcheck", standalone_mode=False)
@@ -59,11 +48,22 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except click.Abort:
         click.echo("Interrupted.", err=True)
         status = INTERRUPTED
+    except click.ClickException as error:
+        status = _complain(error.format_message(), 2 if isinstance(error, click.UsageError) else 3)
     except Exception as error:
-        from halfcheck.service.cli.failures import explain
-        from halfcheck.service.formats.wording import printable
+        from halfcheck.service.failures import explain
 
         failure = explain(error)
-        click.echo(f"Error: {printable(str(failure))}", err=True)
-        status = failure.exit_status
+        status = _complain(str(failure), failure.exit_status)
     sys.exit(status or 0)
+
+
+def _complain(sentence: str, status: int) -> int:
+    from halfcheck.service.formats.wording import printable
+
+    click.echo(f"Error: {printable(sentence)}", err=True)
+    return status
+
+
+launch = main
+"""The name that the installed command calls."""

@@ -1,4 +1,4 @@
-from halfcheck.service.cli import launch
+from halfcheck.service.cli import main
 
 if __name__ == "__main__":
-    launch()
+    main()

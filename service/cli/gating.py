@@ -3,7 +3,6 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -12,6 +11,7 @@ from halfcheck.service.cli.files import STANDARD_OUTPUT, find_policy, read_repor
 from halfcheck.service.formats import junit, markdown, sarif
 from halfcheck.service.formats.terminal import print_report
 from halfcheck.service.gate import GateResult, Policy, evaluate
+from halfcheck.service.outputs import write_files
 
 
 class Gating:
@@ -20,6 +20,7 @@ class Gating:
         *,
         tolerance: float | None,
         gate: str | None,
+        min_confidence: str | None,
         policy: Path | None,
         baseline: Path | None,
         fail_on_fallback: bool,
@@ -30,10 +31,9 @@ class Gating:
         stated = Policy()
         if self._policy_path:
             stated = Policy.from_toml(read_text(self._policy_path), f"The policy {self._policy_path}")
-        overrides: dict[str, Any] = {"tolerance": tolerance or stated.tolerance, "gate": gate or stated.gate}
-        if fail_on_fallback:
-            overrides["allowed_fallbacks"] = stated.allowed_fallbacks or []
-        self.policy = stated.model_copy(update=overrides)
+        self.policy = stated.overridden(
+            tolerance=tolerance, gate=gate, min_confidence=min_confidence, fail_on_fallback=fail_on_fallback
+        )
         self.baseline = read_report(baseline) if baseline else None
         self.inputs = [path for path in (self._policy_path, baseline) if path]
         self._formats = {name: path for name, path in formats.items() if path}
@@ -52,14 +52,12 @@ class Gating:
                 policy_path=self._policy_path,
                 err=STANDARD_OUTPUT in self._formats.values(),
             )
-        for name, path in self._formats.items():
-            content = _render(name, report, result, model_path).encode()
-            if path == STANDARD_OUTPUT:
-                with suppress(BrokenPipeError):
-                    click.echo(content, nl=False)
-            else:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)
+        contents = {
+            path: _render(name, report, result, model_path).encode() for name, path in self._formats.items()
+        }
+        with suppress(BrokenPipeError):
+            click.echo(contents.pop(STANDARD_OUTPUT, b""), nl=False)
+        write_files(contents)
         return 0 if result.passed else 1
 
 

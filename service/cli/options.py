@@ -3,9 +3,14 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+from halfcheck.service.spellings import SPELLINGS, read_settings
+
+if TYPE_CHECKING:
+    from halfcheck.service.audit.options import AuditSettings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -51,6 +56,11 @@ _GATE_OPTIONS = [
         help="The model that decides the exit status.  [default: original]",
     ),
     click.option(
+        "--min-confidence",
+        type=click.Choice(["weak", "tested", "proved"]),
+        help="Fail when the judged model's confidence is lower.  [default: weak]",
+    ),
+    click.option(
         "--policy",
         type=INPUT_FILE,
         help="A TOML gate policy.  [default: the nearest halfcheck.toml or [tool.halfcheck]]",
@@ -76,5 +86,24 @@ def gate_options(command: Command) -> Command:
     return command
 
 
-def split_names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
+def setting_options(command: Command) -> Command:
+    """One option for each of an audit's settings. `pop_settings` takes their values."""
+    for each in reversed(SPELLINGS):
+        # Commas already separate the rules.
+        multiple = each.repeatable and each.setting != "rewrites"
+        command = click.option(
+            each.flag,
+            multiple=multiple,
+            type=click.Choice(each.choices) if each.choices else None,
+            metavar=None if each.choices else each.metavar,
+            default=[each.default] if multiple and each.default else each.default,
+            show_default=True,
+            help=each.help + " Repeatable." * multiple,
+        )(command)
+    return command
+
+
+def pop_settings(flags: dict[str, Any]) -> "AuditSettings":
+    given = {each.field: flags.pop(each.field) for each in SPELLINGS}
+    texts = {field: [value] if isinstance(value, str) else value or [] for field, value in given.items()}
+    return read_settings(texts, as_flags=True)

@@ -1,16 +1,11 @@
 """`halfcheck rewrite`."""
 
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from halfcheck.service.cli.options import INPUT_PATH, OUTPUT_FILE, split_names, timeout_option
-
-if TYPE_CHECKING:
-    from halfcheck.service.audit.options import Progress
-    from halfcheck.service.audit.report.repair import Rewrite
+from halfcheck.service.cli.options import INPUT_PATH, OUTPUT_FILE, timeout_option
+from halfcheck.service.spellings import split_names
 
 
 def _list_rules(context: click.Context, option: click.Parameter, wanted: bool) -> None:
@@ -23,13 +18,6 @@ def _list_rules(context: click.Context, option: click.Parameter, wanted: bool) -
         context.exit()
 
 
-def _rewrite(model: Path, rules: list[str], output: Path, *, progress: "Progress") -> "list[Rewrite]":
-    from halfcheck.service.audit.repair.rewrite_file import rewrite_file
-
-    progress("Rewriting", 0)
-    return rewrite_file(model, rules, output)
-
-
 @click.command(short_help="Apply rewrite rules to a model, without running it.")
 @click.argument("model", type=INPUT_PATH)
 @click.option("--rewrites", required=True, metavar="A,B", help="The rules to apply, in this order.")
@@ -40,15 +28,19 @@ def _rewrite(model: Path, rules: list[str], output: Path, *, progress: "Progress
 @timeout_option
 def rewrite(model: Path, rewrites: str, output: Path, timeout: int) -> None:
     """Apply exactly these rules to MODEL. Types stay as they are, and nothing is measured."""
+    from halfcheck.service.audit.report.repair import Rewrite
     from halfcheck.service.cli.files import check_outputs, model_outputs
-    from halfcheck.service.cli.isolation import run_isolated
+    from halfcheck.service.cli.isolation import isolated
     from halfcheck.service.formats.wording import first_of, printable
+    from halfcheck.service.outputs import staging
 
     rules = split_names(rewrites)
     if not rules:
         raise click.UsageError("--rewrites needs the name of a rule; --list shows them.")
     check_outputs(model_outputs("--output", output), model=model)
-    results = run_isolated(partial(_rewrite, model, rules, output), timeout)
+    with isolated("rewrite") as process, staging(output.parent) as folder:
+        request = {"model": model, "rules": rules, "output": folder / output.name}
+        results = [Rewrite.model_validate(each) for each in process.run(request, timeout)]
     for result in results:
         outcome = "applied" if result.status == "kept" else "refused"
         where = f" at {first_of(result.nodes)}" if result.nodes else ""

@@ -30,9 +30,9 @@ def sign_in(
 
 
 @router.post("/logout")
-def sign_out() -> Response:
+def sign_out(request: Request) -> Response:
     response = RedirectResponse("/login", 303)
-    log_out(response)
+    log_out(request, response)
     return response
 
 

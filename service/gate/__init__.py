@@ -1,7 +1,8 @@
 """Turns a report into a pass or a failure, under a team's policy."""
 
+from halfcheck.service.gate.baseline import BASELINE_SLACK
 from halfcheck.service.gate.decision import evaluate
 from halfcheck.service.gate.policy import Policy, Waiver
 from halfcheck.service.gate.result import GateCheck, GateResult
 
-__all__ = ["GateCheck", "GateResult", "Policy", "Waiver", "evaluate"]
+__all__ = ["BASELINE_SLACK", "GateCheck", "GateResult", "Policy", "Waiver", "evaluate"]

@@ -4,14 +4,16 @@ from collections import Counter
 
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.report import Report
-from halfcheck.service.gate.demands import Outcome, outcomes
+from halfcheck.service.gate.baseline import BASELINE_SLACK as BASELINE_SLACK
+from halfcheck.service.gate.baseline import Baseline
+from halfcheck.service.gate.demands import Outcome, judged_model, outcomes
 from halfcheck.service.gate.policy import Policy, Waiver
 from halfcheck.service.gate.result import GateCheck, GateResult, Status
 
-# Rounding differs a little between machines, so an old failure may grow this much and stay known.
-BASELINE_SLACK = 1.1
-
-_Key = tuple[str, str | None, str | None, str]
+_CONFIDENCE: dict[str | None, str] = {
+    "weak": " The evidence is weak.",
+    "proved": " It cannot overflow for any input in the stated domain.",
+}
 
 
 def evaluate(report: Report, policy: Policy, baseline: Report | None = None) -> GateResult:
@@ -28,20 +30,19 @@ def evaluate(report: Report, policy: Policy, baseline: Report | None = None) -> 
         require_comparable(baseline, report.precision)
 
     found = outcomes(report, policy)
-    earlier = {
-        key: outcome.badness
-        for outcome in (outcomes(baseline, policy) if baseline else [])
-        if not outcome.held and outcome.badness is not None
-        for key in _keys(outcome)
-    }
+    earlier = Baseline(baseline, report, policy) if baseline else None
     checks = [_judge(outcome, policy.waivers, earlier) for outcome in found]
+    judged = judged_model(report, policy)
+    confidence = judged.confidence if judged else None
     counts = Counter(check.status for check in checks)
     return GateResult(
         passed=not counts["failed"],
         gate=policy.gate,
-        summary=_summary(policy, counts),
+        confidence=confidence,
+        summary=_summary(policy, counts) + (_CONFIDENCE.get(confidence, "") if not counts["failed"] else ""),
         checks=checks,
-        notes=[
+        notes=(earlier.notes(found) if earlier else [])
+        + [
             f"The waiver for {waiver.node} matched nothing."
             for waiver in policy.waivers
             if not any(waiver.covers(each.kind, node) for each in found if each.kind for node in each.nodes)
@@ -52,12 +53,6 @@ def evaluate(report: Report, policy: Policy, baseline: Report | None = None) -> 
 def require_comparable(baseline: Report, precision: str) -> None:
     if baseline.precision != precision:
         raise UnusableInputError(f"The baseline is an audit in {baseline.precision}, not in {precision}.")
-
-
-def _keys(outcome: Outcome) -> list[_Key]:
-    """One per node, so that a known fault that spreads to another node is new."""
-    by_node = outcome.subject in ("finding", "fallback") and outcome.nodes
-    return [(outcome.subject, outcome.kind, outcome.device, name) for name in by_node or [outcome.name]]
 
 
 def _waivers_of(outcome: Outcome, waivers: list[Waiver], node: str) -> list[Waiver]:
@@ -74,27 +69,19 @@ def _waived_because(outcome: Outcome, waivers: list[Waiver]) -> str | None:
     return " ".join(dict.fromkeys(found[0].reason for found in covering))
 
 
-def _judge(outcome: Outcome, waivers: list[Waiver], earlier: dict[_Key, tuple[float, ...]]) -> GateCheck:
+def _judge(outcome: Outcome, waivers: list[Waiver], baseline: Baseline | None) -> GateCheck:
     status: Status = "failed"
     message, excuse = outcome.message, None
     if outcome.held:
         status = "passed"
     elif excuse := _waived_because(outcome, waivers):
         status = "waived"
-    elif outcome.badness is not None:
-        keys = _keys(outcome)
-        new = [key[-1] for key in keys if key not in earlier and not _waivers_of(outcome, waivers, key[-1])]
-        if new:
-            if len(new) < len(keys):
-                message += f" Not excused at {new[0]}" + (f" and {len(new) - 1} more." if new[1:] else ".")
-        elif all(
-            now <= before * BASELINE_SLACK
-            for key in keys
-            for now, before in zip(outcome.badness, earlier.get(key, ()), strict=True)
-        ):
-            status, excuse = "known", "The baseline has the same failure."
+    elif baseline and outcome.badness is not None:
+        regression = baseline.regression(outcome, lambda node: bool(_waivers_of(outcome, waivers, node)))
+        if regression:
+            message += f" {regression}"
         else:
-            message += " It is worse than in the baseline."
+            status, excuse = "known", "The baseline has the same failure."
     return GateCheck(
         subject=outcome.subject,
         name=outcome.name,

@@ -1,16 +1,31 @@
 """Holds one report against each demand of a policy, before waivers and the baseline have their say."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import get_args
 
 from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.base import GraphName
+from halfcheck.service.audit.report.confidence import Confidence
 from halfcheck.service.audit.report.figures import number
 from halfcheck.service.audit.report.findings import Finding
+from halfcheck.service.audit.report.repair import FixedModel
 from halfcheck.service.audit.report.runs import OutputMetrics, Run
 from halfcheck.service.gate.policy import Policy, matches
 from halfcheck.service.gate.result import Subject
+
+Badness = Mapping[str, float]
+"""Figures that grow as a failure gets worse."""
+
+_OUTPUT_BADNESS = (
+    "relative_l2",
+    "finite_l2",
+    "worst_row",
+    "worst_column",
+    "least_tolerance",
+    "new_non_finite",
+)
 
 
 @dataclass(frozen=True)
@@ -22,8 +37,12 @@ class Outcome:
     nodes: tuple[str, ...] = ()
     kind: str | None = None
     device: str | None = None
-    badness: tuple[float, ...] | None = None
-    """Figures that grow as a failure gets worse. None for a failure that no baseline excuses."""
+    badness: Badness | None = None
+    """None for a failure that no baseline excuses."""
+    samples: Mapping[str, Badness] = field(default_factory=dict)
+    """The samples on which an output fails, by name."""
+    output: str | None = None
+    measured: bool = False
     causes: tuple["Outcome", ...] = ()
     """The findings that explain a failed output."""
 
@@ -39,7 +58,18 @@ def outcomes(report: Report, policy: Policy) -> list[Outcome]:
         if report.fixed is None:
             return found
         found += _outputs(report, policy, runs, [])
-    return [*found, *_devices(policy, runs), *_headroom(report, policy, graph), *_fallbacks(policy, runs)]
+    return [
+        *found,
+        *_confidence(report, policy),
+        *_devices(policy, runs),
+        *_headroom(report, policy, graph),
+        *_fallbacks(policy, runs),
+    ]
+
+
+def judged_model(report: Report, policy: Policy) -> Report | FixedModel | None:
+    """What holds the confidence, the doubts and the proof of the model that the gate judges."""
+    return report if policy.gate == "original" else report.fixed
 
 
 def finding_name(finding: Finding) -> str:
@@ -62,6 +92,8 @@ def _within(report: Report, output: OutputMetrics, tolerance: float) -> bool:
 
 
 def _holds(report: Report, output: OutputMetrics, tolerance: float) -> bool:
+    if output.least_tolerance is not None:
+        return output.passed if tolerance == output.tolerance else tolerance >= output.least_tolerance
     # A looser tolerance overturns only a failure that the tolerance caused.
     failed_otherwise = not output.passed and _within(report, output, output.tolerance)
     return _within(report, output, tolerance) and not failed_otherwise
@@ -75,7 +107,21 @@ def _describe(report: Report, output: OutputMetrics, tolerance: float) -> str:
     row_bound = tolerance * report.worst_row_factor
     if output.relative_l2 <= tolerance and (output.worst_row or 0) > row_bound:
         return f"Its worst row has an error of {output.worst_row:.3g}; the bound is {row_bound:g}."
-    return f"Its error is {output.relative_l2:.3g}; the tolerance is {tolerance:g}."
+    error = f"Its error is {output.relative_l2:.3g}; the tolerance is {tolerance:g}."
+    if not _within(report, output, tolerance) or _holds(report, output, tolerance):
+        return error
+    if output.failure:
+        return f"{error} It fails because {output.failure.rstrip('.')}."
+    return (
+        f"{error} It needs a tolerance of {output.least_tolerance:.3g}." if output.least_tolerance else error
+    )
+
+
+def _badness(output: OutputMetrics, tolerance: float) -> Badness:
+    figures = output.model_dump(include=set(_OUTPUT_BADNESS), exclude_none=True)
+    if "finite_l2" in figures:  # Beside an infinity, the other values may vary within the tolerance.
+        figures["finite_l2"] = max(figures["finite_l2"], tolerance)
+    return figures | {"shape": output.shape != output.reference_shape}
 
 
 def _outputs(report: Report, policy: Policy, runs: list[Run], findings: list[Outcome]) -> Iterator[Outcome]:
@@ -100,17 +146,27 @@ def _outputs(report: Report, policy: Policy, runs: list[Run], findings: list[Out
             # The audit looked for causes only where it saw a failure, and only down to its own tolerance.
             diagnosed = not output.passed and tolerance >= output.tolerance
             devices = {run.device, None} if output.name in failed_in_simulation else {run.device}
+            failing = {
+                result.sample: _badness(each, tolerance)
+                for result in run.samples
+                for each in result.outputs
+                if each.name == output.name and not _holds(report, each, tolerance)
+            }
+            extent = (
+                f" It fails on {len(failing)} of {len(run.samples)} samples."
+                if failing and run.samples[1:]
+                else ""
+            )
             yield Outcome(
                 "output",
                 f"output {output.name} on {run.device}",
                 _holds(report, output, tolerance),
-                f"{_describe(report, output, tolerance)} ({run.evidence})",
-                badness=(
-                    output.relative_l2,
-                    output.worst_row or 0,
-                    output.new_non_finite,
-                    output.shape != output.reference_shape,
-                ),
+                f"{_describe(report, output, tolerance)}{extent} ({run.evidence})",
+                badness=_badness(output, tolerance),
+                samples=failing,
+                output=output.name,
+                device=run.device,
+                measured=run.evidence == "measured",
                 causes=tuple(finding for finding in findings if diagnosed and finding.device in devices),
             )
 
@@ -130,7 +186,7 @@ def _error_findings(report: Report, policy: Policy, runs: list[Run]) -> list[Out
             nodes=tuple(dict.fromkeys([finding.node, *finding.nodes])),
             kind=finding.kind,
             device=finding.device,
-            badness=(),
+            badness={},
         )
         for finding in report.findings
         if finding.severity == "error" and not (now_tolerated and (finding.effect or 0) <= max(tolerances))
@@ -152,6 +208,22 @@ def _verification(report: Report) -> Outcome:
     if report.fixed.verified and not failed:
         return Outcome("model", name, True, f"It passed all {len(report.fixed.checks)} checks.")
     return Outcome("model", name, False, f"It is not verified. {failed}".strip())
+
+
+def _confidence(report: Report, policy: Policy) -> Iterator[Outcome]:
+    least, model = policy.min_confidence, judged_model(report, policy)
+    if least == "weak" or model is None:
+        return
+    if model.confidence is None:
+        yield Outcome("model", "confidence", False, "The report states none; audit the model again.")
+        return
+    levels = get_args(Confidence)
+    held = levels.index(model.confidence) >= levels.index(least)
+    sentences = [f"It is {model.confidence}, and {least} is required."]
+    sentences += [f"{doubt.reason} {doubt.remedy}" for doubt in model.doubts]
+    if model.proof and "proved" in (least, model.confidence):
+        sentences.append(model.proof.statement)
+    yield Outcome("model", "confidence", held, " ".join(sentences))
 
 
 def _devices(policy: Policy, runs: list[Run]) -> Iterator[Outcome]:
@@ -197,7 +269,7 @@ def _headroom(report: Report, policy: Policy, graph: GraphName) -> Iterator[Outc
             f"{number(headroom)}x headroom, and {least:g}x is required.",
             nodes=(tensor.node,),
             kind="headroom",
-            badness=(1 / headroom if headroom else math.inf,),
+            badness={"peak": 1 / headroom if headroom else math.inf},
         )
 
 
@@ -238,5 +310,5 @@ def _fallbacks(policy: Policy, runs: list[Run]) -> Iterator[Outcome]:
                 f"{op_type} runs on the CPU ({run.evidence}). {reason}".strip(),
                 nodes=tuple(nodes),
                 device=run.device,
-                badness=(),
+                badness={},
             )

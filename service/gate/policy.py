@@ -1,5 +1,6 @@
 """What a team demands of a model."""
 
+import json
 import re
 import tomllib
 from difflib import get_close_matches
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.options import AuditSettings
+from halfcheck.service.audit.report.confidence import Confidence
 
 Settings = TypeVar("Settings", bound=AuditSettings)
 # Strict, or `tolerance = true` would be read as 1.
@@ -58,6 +60,8 @@ class Policy(_Table):
     """Largest relative L2 error of an output. Without it, the audit's tolerance holds."""
     output_tolerances: dict[str, Limit] = {}
     """Tolerances of single outputs, by name."""
+    min_confidence: Confidence = "weak"
+    """The least confidence that the judged model must have."""
     min_headroom: Limit | None = None
     """How many times every half-precision tensor must be able to grow before it overflows."""
     allowed_fallbacks: list[Pattern] | None = None
@@ -94,6 +98,18 @@ class Policy(_Table):
                 f"{source} is invalid{where}: {problem[0].lower()}{problem[1:]}{end}"
             ) from None
 
+    def to_toml(self) -> str:
+        """The text that `from_toml` reads as this policy."""
+        return "".join(
+            f"{key} = {_toml(value)}\n" for key, value in self.model_dump(exclude_defaults=True).items()
+        )
+
+    def overridden(self, *, fail_on_fallback: bool = False, **keys: object) -> Self:
+        """With the flags or fields that were given in place of its own keys."""
+        if fail_on_fallback:
+            keys["allowed_fallbacks"] = self.allowed_fallbacks or []
+        return self.model_copy(update={key: value for key, value in keys.items() if value is not None})
+
     def apply_to(self, settings: Settings) -> Settings:
         """The settings under which an audit measures what this policy judges. The policy wins."""
         devices = settings.devices
@@ -106,3 +122,12 @@ class Policy(_Table):
                 "devices": devices,
             }
         )
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_toml(key)} = {_toml(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    # JSON's strings and numbers are TOML's, but for this one character.
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

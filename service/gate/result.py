@@ -3,6 +3,7 @@
 from typing import Literal
 
 from halfcheck.service.audit.report.base import Record
+from halfcheck.service.audit.report.confidence import Confidence
 
 Subject = Literal["output", "finding", "headroom", "fallback", "device", "model"]
 Status = Literal["passed", "failed", "waived", "known"]
@@ -26,6 +27,8 @@ class GateResult(Record):
     passed: bool
     gate: Literal["original", "fixed"]
     """The model that was judged."""
+    confidence: Confidence | None = None
+    """Of that model."""
     summary: str
     checks: list[GateCheck]
     notes: list[str]

@@ -10,6 +10,7 @@ from halfcheck.service.storage.blobs import Blobs
 from halfcheck.service.storage.database import migrate, open_database
 from halfcheck.service.storage.errors import OUTAGES, first_line
 from halfcheck.service.storage.scratch import Scratch
+from halfcheck.service.storage.sessions import SessionStore
 from halfcheck.service.storage.uploads import UploadStore
 from halfcheck.service.storage.workers import WorkerStore
 
@@ -31,7 +32,8 @@ class Backend:
             raise CannotRunError(f"Cannot open {what}: {first_line(error)}") from error
         self.workers = WorkerStore(self.engine)
         self.uploads = UploadStore(self.engine, self.blobs)
-        self.audits = AuditStore(self.engine, self.blobs, self.uploads, self.workers)
+        self.audits = AuditStore(self.engine, self.blobs, self.uploads, self.workers, self.queue.withdraw)
+        self.sessions = SessionStore(self.engine)
 
     def close(self) -> None:
         self.queue.close()

@@ -1,7 +1,7 @@
 """The process that reads a model or loads a GPU driver, either of which can crash or hang it.
 
-It takes one JSON request on stdin, and answers with lines of JSON on stdout: any number of
-`progress` messages, then one of `result`, `failure` or `outage`.
+It takes one JSON request on stdin, and answers with lines of JSON on stdout: any number of `progress` and
+`diagnosis` messages, then one of `result`, `failure` or `outage`.
 """
 
 import ctypes
@@ -9,77 +9,70 @@ import json
 import os
 import signal
 import sys
-import traceback
-from collections.abc import Callable
+import threading
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from halfcheck.service.audit import AuditOptions, HalfcheckError, audit
-from halfcheck.service.audit.errors import DISK_FULL_ERRNOS
-from halfcheck.service.gate import Policy, evaluate
 from halfcheck.service.tuning import dedicate_process
 
 _PR_SET_PDEATHSIG = 1
-
-Send = Callable[[str, Any], None]
-
-
-def _audit(request: dict[str, Any], send: Send) -> dict[str, Any]:
-    options = AuditOptions.model_validate(request["options"])
-    report = audit(request["model"], options, progress=lambda *step: send("progress", step))
-    Path(request["report"]).write_text(report.model_dump_json(), encoding="utf-8")
-    return {
-        "verdict": report.verdict,
-        "error": report.error,
-        "summary": report.summary,
-        "exit_status": 0 if evaluate(report, Policy.model_validate(request["policy"])).passed else 1,
-    }
+_ENGINE = "halfcheck.service.audit.engine"
 
 
-def _devices(request: dict[str, Any], send: Send) -> list[dict[str, Any]]:
-    from halfcheck.service.audit.devices import list_devices
+def _die_with(parent: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        return
+    import psutil
 
-    return [device.model_dump(mode="json") for device in list_devices()]
+    def wait() -> None:
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(parent).wait()
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def _yield_to_worker() -> None:
-    """Die with the worker, and leave it the processor and the memory to stay responsive."""
+    """Leave it the processor and the memory to stay responsive."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         with suppress(OSError):  # Some containers forbid it.
             Path("/proc/self/oom_score_adj").write_text("1000")
         os.nice(5)
 
 
-def main() -> None:
-    _yield_to_worker()
+def main(task: str, parent: str, priority: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent.
+    _die_with(int(parent))
+    if priority == "background":
+        _yield_to_worker()
     dedicate_process()
     # Native libraries print to stdout, so messages get a descriptor of their own.
     messages = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
 
     def send(kind: str, content: Any) -> None:
-        print(json.dumps([kind, content]), file=messages, flush=True)
+        messages.write(json.dumps([kind, content]) + "\n")
+        messages.flush()
 
-    request = json.load(sys.stdin)
-    task = _audit if request["task"] == "audit" else _devices
+    from halfcheck.service.audit.errors import DISK_FULL_ERRNOS, HalfcheckError
+    from halfcheck.service.failures import explain
+    from halfcheck.service.jobs import tasks
+
     try:
-        send("result", task(request, send))
-    except HalfcheckError as error:
-        if getattr(error.__cause__, "errno", None) in DISK_FULL_ERRNOS:
-            send("outage", str(error.__cause__))  # The worker's trouble, not the model's.
-        else:
-            send("failure", [str(error), error.exit_status])
-    except MemoryError:
-        send("failure", ["The audit asked for more memory than the worker has.", 3])
-    except OSError as error:
-        send("outage", str(error))
+        if task == "audit":
+            import_module(_ENGINE)  # The command line is still checking its options.
+        send("result", getattr(tasks, task)(json.load(sys.stdin), send))
     except Exception as error:
-        traceback.print_exc()
-        cause = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
-        send("failure", [f"The audit stopped on an internal error, which the worker has logged: {cause}", 3])
+        failure = explain(error)
+        errno = getattr(error.__cause__ if isinstance(error, HalfcheckError) else error, "errno", None)
+        if isinstance(error, OSError) or errno in DISK_FULL_ERRNOS:
+            send("outage", [errno, str(failure)])  # The machine's trouble, not the model's.
+        else:
+            send("failure", [str(failure), failure.exit_status])
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

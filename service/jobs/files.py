@@ -8,6 +8,11 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from halfcheck.service.audit.errors import UnusableInputError
 
+ROLES = ("model", "inputs")
+"""What a file is to an audit. Each is a field of the form."""
+APART = "/./"
+"""In a sample's name, what comes before this only says which files lay in one folder."""
+
 _LONGEST_PART = 255
 _LONGEST_NAME = 1000
 
@@ -30,15 +35,20 @@ def safe_name(name: str) -> str:
     return str(path)
 
 
+def safe_sample_name(name: str) -> str:
+    return APART.join(map(safe_name, name.split(APART, 1)))
+
+
 def check_layout(model: Sequence[str], inputs: Sequence[str]) -> None:
     """Refuse names that cannot all exist on a disk."""
     for name, count in Counter(model).items():
         if count > 1:
             raise UnusableInputError(f"Two of the model's files are both named {name!r}.")
     for names in (model, inputs):
-        folders = {str(folder) for name in names for folder in PurePosixPath(name).parents}
-        if clashes := folders.intersection(names):
-            raise UnusableInputError(f"{min(clashes)!r} names both a file and a folder.")
+        places = {_place(name) for name in names}
+        folders = {(group, folder) for group, path in places for folder in path.parents}
+        if clashes := folders & places:
+            raise UnusableInputError(f"{str(min(clashes)[1])!r} names both a file and a folder.")
 
 
 def main_file(model: Sequence[str]) -> str:
@@ -56,14 +66,21 @@ def main_file(model: Sequence[str]) -> str:
 def place_inputs(names: Sequence[str], folder: Path) -> tuple[list[Path], list[Path]]:
     """The path of each sample file, and the paths to give to the audit.
 
-    Samples may share a name, so a repeat goes into the next numbered folder. Files that came in a folder
-    are given as that folder.
+    Each group gets a numbered folder, and so does a repeat of a name. Files that came in a folder are given
+    as that folder.
     """
     seen: Counter[str] = Counter()
+    roots: dict[tuple[str, int], Path] = {}
     files, given = [], []
     for name in names:
-        root = folder / str(seen[name])
+        group, path = _place(name)
+        root = roots.setdefault((group, seen[name]), folder / str(len(roots)))
         seen[name] += 1
-        files.append(root / name)
-        given.append(root / PurePosixPath(name).parts[0])
+        files.append(root / path)
+        given.append(root / path.parts[0])
     return files, list(dict.fromkeys(given))
+
+
+def _place(name: str) -> tuple[str, PurePosixPath]:
+    group, _, path = name.rpartition(APART)
+    return group, PurePosixPath(path)

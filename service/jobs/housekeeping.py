@@ -81,3 +81,4 @@ class Recovery:
         if why_unserved(ANY_GPU_QUEUE, running) and not why_unserved(CPU_QUEUE, running):
             for attempt in queue.waiting_in(ANY_GPU_QUEUE):
                 queue.requeue(attempt, queue=CPU_QUEUE)
+                queue.withdraw(attempt.audit_id, attempt.number)

@@ -5,7 +5,7 @@ writes name the attempt, so a worker that was given up for dead cannot change th
 """
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -16,11 +16,12 @@ from sqlalchemy.exc import IntegrityError
 
 from halfcheck.service.audit.errors import CannotRunError, HalfcheckError, UnusableInputError
 from halfcheck.service.audit.options import AuditSettings
-from halfcheck.service.jobs.files import NamedUpload
+from halfcheck.service.jobs.files import ROLES, NamedUpload
 from halfcheck.service.settings import Settings
+from halfcheck.service.storage.audits import label_texts
 from halfcheck.service.storage.errors import QueueFullError
 from halfcheck.service.storage.records import UNFINISHED
-from halfcheck.service.storage.tables import audit_files, audits, now, uploads
+from halfcheck.service.storage.tables import audit_files, audit_labels, audits, now, uploads
 
 # Queued jobs carry these three, so they must stay the same from release to release.
 APPLICATION = "halfcheck"
@@ -53,13 +54,12 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Job:
-    model: Sequence[NamedUpload]
-    """The graph first, then its external data."""
-    inputs: Sequence[NamedUpload]
+    files: Mapping[str, Sequence[NamedUpload]]
+    """By each of `ROLES`. A model's graph comes first."""
     settings: AuditSettings
     policy: dict[str, Any]
     fixed_name: str | None
-    """None where the precision is not repaired."""
+    """None in a bf16 audit that the first release queued."""
 
 
 class JobQueue:
@@ -83,8 +83,9 @@ class JobQueue:
 
     def add(self, job: Job, queue: str) -> str:
         audit_id = secrets.token_hex(10)
-        name = PurePosixPath(job.model[0].name).name
-        parts = [("model", file) for file in job.model] + [("inputs", file) for file in job.inputs]
+        name = PurePosixPath(job.files["model"][0].name).name
+        parts = [(role, file) for role, files in job.files.items() for file in files]
+        labels = label_texts(job.settings.labels)
         files = [
             {
                 "audit_id": audit_id,
@@ -99,7 +100,8 @@ class JobQueue:
             id=audit_id,
             status="queued",
             model_name=name,
-            search_name=name.casefold(),
+            name=job.settings.name,
+            search_name="\n".join([name, job.settings.name or "", *labels]).casefold(),
             settings=job.settings.model_dump(mode="json"),
             policy=job.policy,
             fixed_name=job.fixed_name,
@@ -115,6 +117,8 @@ class JobQueue:
             with self._engine.begin() as connection:
                 connection.execute(audit)
                 connection.execute(audit_files.insert(), files)
+                for label in labels:
+                    connection.execute(audit_labels.insert().values(audit_id=audit_id, label=label))
                 # From here on the audit keeps its uploads, and deleting it frees them.
                 for sha256 in sorted({file.sha256 for _, file in parts}):
                     connection.execute(
@@ -127,7 +131,11 @@ class JobQueue:
 
     def claim(self, attempt: Attempt) -> Job | None:
         """Mark the audit as running. None if it was cancelled, deleted or handed to another attempt."""
-        start = audits.update().where(attempt.is_current).values(status="running", started_at=now())
+        start = (
+            audits.update()
+            .where(attempt.is_current)
+            .values(status="running", started_at=now(), diagnosis=None)
+        )
         files = audit_files.select().where(audit_files.c.audit_id == attempt.audit_id)
         with self._engine.begin() as connection:
             audit = connection.execute(start.returning(audits)).first()
@@ -135,20 +143,24 @@ class JobQueue:
         if audit is None:
             return None
         return Job(
-            model=[NamedUpload(row.name, row.sha256) for row in rows if row.role == "model"],
-            inputs=[NamedUpload(row.name, row.sha256) for row in rows if row.role == "inputs"],
+            files={
+                role: [NamedUpload(row.name, row.sha256) for row in rows if row.role == role]
+                for role in ROLES
+            },
             settings=AuditSettings.model_validate(audit.settings),
             policy=audit.policy,
             fixed_name=audit.fixed_name,
         )
 
-    def report_progress(self, attempt: Attempt, stage: str, progress: float) -> bool:
+    def report_progress(self, attempt: Attempt, stage: str, progress: float, **news: object) -> bool:
         """False when the attempt is no longer wanted."""
-        return self._update(attempt, stage=stage, progress=progress)
+        return self._update(attempt, stage=stage, progress=progress, **news)
 
     def finish(self, attempt: Attempt, results: dict[str, Any]) -> bool:
         """Whether this attempt's results are the audit's. Safe to repeat."""
-        self._update(attempt, status="done", stage=None, progress=1, finished_at=now(), **results)
+        self._update(
+            attempt, status="done", stage=None, progress=1, diagnosis=None, finished_at=now(), **results
+        )
         done = sa.select(audits.c.attempt).where(audits.c.id == attempt.audit_id, audits.c.status == "done")
         with self._engine.connect() as connection:
             return bool(connection.scalar(done) == attempt.number)
@@ -204,6 +216,10 @@ class JobQueue:
             Attempt.of_workflow(flow.workflow_id): flow.executor_id if flow.status == "PENDING" else None
             for flow in workflows
         }
+
+    def withdraw(self, audit_id: str, number: int) -> None:
+        """Take an attempt that nobody wants out of the queue, where it would cost a worker one poll."""
+        self._dbos.cancel_workflow(Attempt(audit_id, number).workflow_id)
 
     def forget(self, attempt: Attempt) -> None:
         self._dbos.delete_workflow(attempt.workflow_id)

@@ -15,7 +15,7 @@ from halfcheck.service.audit import AuditOptions, CannotRunError, HalfcheckError
 from halfcheck.service.jobs.backend import Backend
 from halfcheck.service.jobs.files import place_inputs
 from halfcheck.service.jobs.queue import Attempt, Job
-from halfcheck.service.jobs.supervisor import InterruptedAttemptError, run_child
+from halfcheck.service.jobs.supervisor import InterruptedAttemptError, run_for_worker
 from halfcheck.service.storage.audits import REPORT_FILE, results_prefix
 from halfcheck.service.storage.errors import OUTAGES, first_line, is_disk_full
 from halfcheck.service.storage.uploads import upload_key
@@ -41,6 +41,7 @@ class Runner:
         self._stopping = stopping
         self._results = results_prefix(attempt.audit_id, attempt.number)
         self._step = ("Fetching the files", 0.0)
+        self._diagnosis: dict[str, Any] | None = None
         self._unwanted = threading.Event()
 
     def run(self) -> None:
@@ -91,7 +92,10 @@ class Runner:
         try:
             with tempfile.TemporaryDirectory(prefix="job", dir=self._backend.scratch.path) as name:
                 folder = Path(name)
-                results = run_child(self._fetch(job, folder), folder, self._backend.settings, self._watch)
+                request = self._fetch(job, folder)
+                results = run_for_worker(
+                    "audit", request, folder, self._backend.settings, self._watch, self._diagnosed
+                )
                 self._watch("Storing the results", self._step[1])
                 files = self._store(folder / "results")
         finally:
@@ -100,10 +104,11 @@ class Runner:
 
     def _fetch(self, job: Job, folder: Path) -> dict[str, Any]:
         """Lay the files out under their own names, and return the child's request."""
+        model, samples = job.files["model"], job.files["inputs"]
         # The model has a folder to itself, because its external data may name any file in that folder.
-        model_files = [folder / "model" / file.name for file in job.model]
-        input_files, inputs = place_inputs([file.name for file in job.inputs], folder / "inputs")
-        for file, path in zip([*job.model, *job.inputs], [*model_files, *input_files], strict=True):
+        model_files = [folder / "model" / file.name for file in model]
+        input_files, inputs = place_inputs([file.name for file in samples], folder / "inputs")
+        for file, path in zip([*model, *samples], [*model_files, *input_files], strict=True):
             self._watch(*self._step)
             if not self._backend.blobs.exists(upload_key(file.sha256)):
                 raise CannotRunError(
@@ -119,7 +124,6 @@ class Runner:
             reproducers=results / "reproducers",
         )
         return {
-            "task": "audit",
             "model": str(model_files[0]),
             "options": options.model_dump(mode="json"),
             "policy": job.policy,
@@ -140,12 +144,19 @@ class Runner:
         if self._stopping.is_set():
             raise _Stopping
 
+    def _diagnosed(self, diagnosis: dict[str, Any]) -> None:
+        self._diagnosis = diagnosis
+
     def _report_progress(self, ended: threading.Event) -> None:
+        reported = None
         while not ended.is_set():
             # The audit goes on while the database is away.
             with suppress(*OUTAGES):
-                if not self._backend.queue.report_progress(self._attempt, *self._step):
+                diagnosis = self._diagnosis
+                news: dict[str, Any] = {} if diagnosis is reported else {"diagnosis": diagnosis}
+                if not self._backend.queue.report_progress(self._attempt, *self._step, **news):
                     self._unwanted.set()
+                reported = diagnosis
             ended.wait(_PROGRESS_SECONDS)
 
     def _retry(self, cause: str, *, delay: float) -> None:

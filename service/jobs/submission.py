@@ -1,9 +1,11 @@
 """Accepts an audit, or refuses at once what can be refused without reading the model."""
 
+import io
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -12,10 +14,17 @@ from halfcheck.service.audit.option_checks import check_settings
 from halfcheck.service.audit.options import AuditSettings
 from halfcheck.service.gate import Policy
 from halfcheck.service.jobs.backend import Backend
-from halfcheck.service.jobs.files import NamedUpload, check_layout, main_file, safe_name
+from halfcheck.service.jobs.files import (
+    ROLES,
+    NamedUpload,
+    check_layout,
+    main_file,
+    safe_name,
+    safe_sample_name,
+)
 from halfcheck.service.jobs.queue import Job
 from halfcheck.service.storage.errors import DeviceMissingError
-from halfcheck.service.storage.records import Audit
+from halfcheck.service.storage.records import Audit, Upload
 from halfcheck.service.storage.workers import (
     ANY_GPU_QUEUE,
     CPU_QUEUE,
@@ -31,51 +40,49 @@ class Part:
     """One file of an audit: its content, or the SHA-256 of an earlier upload."""
 
     name: str
-    content: IO[bytes] | Path | str
-
-    @classmethod
-    def of(cls, path: Path) -> "Part":
-        return cls(path.name, path)
+    content: IO[bytes] | str
 
 
 def submit(
     backend: Backend,
-    model: Sequence[Part],
-    inputs: Sequence[Part] = (),
+    files: Mapping[str, Sequence[Part]],
     settings: AuditSettings | None = None,
     *,
     policy: Policy | None = None,
     fixed_name: str | None = None,
 ) -> Audit:
-    """Store the files and queue the audit. Once this returns, the audit survives any crash."""
+    """Store the files, keyed by their role, and queue the audit. Once this returns, it survives any crash."""
     policy = policy or Policy()
     settings = policy.apply_to(settings or AuditSettings())
-    model = [Part(safe_name(part.name), part.content) for part in model]
-    inputs = [Part(safe_name(part.name), part.content) for part in inputs]
-    check_layout([part.name for part in model], [part.name for part in inputs])
-    graph = main_file([part.name for part in model])
-    model = sorted(model, key=lambda part: part.name != graph)
-    fixed_name = _name_fixed_model(graph, fixed_name, settings)
+    parts = _checked({role: files.get(role, ()) for role in ROLES})
+    fixed_name = _name_fixed_model(parts["model"][0].name, fixed_name, settings)
     check_settings(settings, wants_fixed_model=fixed_name is not None)
     queue = _choose_queue(settings, backend.workers.running())
     backend.queue.check_room()
-    job = Job(
-        # The external data of a tensor with no elements is rightly empty.
-        model=[_store(backend, part, may_be_empty=part.name != graph) for part in model],
-        inputs=[_store(backend, part) for part in inputs],
-        settings=settings,
-        policy=policy.model_dump(mode="json", exclude_defaults=True),
-        fixed_name=fixed_name,
-    )
-    return backend.audits.get(backend.queue.add(job, queue))
+    # The external data of a tensor with no elements is rightly empty, and the audit may skip a sample.
+    needed = [parts["model"][0], *(parts["inputs"] if len(parts["inputs"]) == 1 else ())]
+    for part in chain(*parts.values()):
+        if not _size(backend, part) and part in needed:
+            raise UnusableInputError(f"{part.name} is empty.")
+    with backend.uploads.batch() as add:
+        stored = {role: [_store(part, add) for part in each] for role, each in parts.items()}
+        job = Job(stored, settings, policy.model_dump(mode="json", exclude_defaults=True), fixed_name)
+        audit_id = backend.queue.add(job, queue)
+    return backend.audits.get(audit_id)
+
+
+def stored_parts(backend: Backend, audit_id: str) -> dict[str, list[Part]]:
+    """The files of an earlier audit, to submit again."""
+    sources = backend.audits.sources(audit_id)
+    return {role: [Part(each.name, each.sha256) for each in sources if each.field == role] for role in ROLES}
 
 
 def submit_example(backend: Backend) -> Audit:
     from halfcheck.service.example import write_example  # Imported late: it loads onnx.
 
     with tempfile.TemporaryDirectory(dir=backend.scratch.path) as folder:
-        model, inputs = write_example(Path(folder))
-        return submit(backend, [Part("example.onnx", model)], [Part.of(inputs)])
+        model, inputs = (io.BytesIO(path.read_bytes()) for path in write_example(Path(folder)))
+    return submit(backend, {"model": [Part("example.onnx", model)], "inputs": [Part("inputs.npz", inputs)]})
 
 
 def _name_fixed_model(graph: str, asked: str | None, settings: AuditSettings) -> str | None:
@@ -96,18 +103,29 @@ def _choose_queue(settings: AuditSettings, running: list[WorkerRow]) -> str:
     return CPU_QUEUE
 
 
-def _store(backend: Backend, part: Part, *, may_be_empty: bool = False) -> NamedUpload:
-    if isinstance(part.content, Path):
-        with part.content.open("rb") as file:
-            return _store(backend, Part(part.name, file), may_be_empty=may_be_empty)
-    if isinstance(part.content, str):
-        upload = backend.uploads.reserve(part.content)
-        if upload is None:
-            raise UnusableInputError(f"No upload has the SHA-256 given for {part.name!r}; upload it again.")
-    elif may_be_empty or part.content.seek(0, os.SEEK_END):
-        upload = backend.uploads.add(part.content)
-    else:
-        upload = None
-    if upload is None or not (upload.size or may_be_empty):
-        raise UnusableInputError(f"{part.name} is empty.")
-    return NamedUpload(part.name, upload.sha256)
+def _checked(files: Mapping[str, Sequence[Part]]) -> dict[str, list[Part]]:
+    """With safe names, and with the model's graph first."""
+    parts = {
+        role: [
+            Part((safe_sample_name if role == "inputs" else safe_name)(part.name), part.content)
+            for part in each
+        ]
+        for role, each in files.items()
+    }
+    names = {role: [part.name for part in each] for role, each in parts.items()}
+    check_layout(names["model"], names["inputs"])
+    graph = main_file(names["model"])
+    parts["model"].sort(key=lambda part: part.name != graph)
+    return parts
+
+
+def _size(backend: Backend, part: Part) -> int:
+    if not isinstance(part.content, str):
+        return part.content.seek(0, os.SEEK_END)
+    if upload := backend.uploads.reserve(part.content):
+        return upload.size
+    raise UnusableInputError(f"No upload has the SHA-256 given for {part.name!r}; upload it again.")
+
+
+def _store(part: Part, add: Callable[[IO[bytes]], Upload]) -> NamedUpload:
+    return NamedUpload(part.name, part.content if isinstance(part.content, str) else add(part.content).sha256)

@@ -3,27 +3,31 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import psutil
 
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
-from halfcheck.service.large_pages import with_large_pages
+from halfcheck.service.jobs.spawn import Child, Task, spawned
 from halfcheck.service.settings import Settings, format_size
 
 _POLL_SECONDS = 0.1
 _SECRETS = ("AWS_", "PG", "HALFCHECK_TOKEN", "HALFCHECK_DATABASE_URL")
+_ENDINGS = ("result", "failure", "outage")
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 Watch = Callable[[str, float], None]
 """Called ten times a second with the stage and the progress. What it raises kills the child."""
+Diagnosed = Callable[[dict[str, Any]], None]
+
+
+class TimeLimitError(CannotRunError):
+    pass
 
 
 class InterruptedAttemptError(Exception):
@@ -38,52 +42,76 @@ def default_memory_limit() -> int:
     return int(total * 0.8)
 
 
-def run_child(request: dict[str, Any], folder: Path, settings: Settings, watch: Watch) -> Any:
-    """The child's result. `folder` takes its temporary files."""
-    memory_limit = settings.memory_limit or default_memory_limit()
-    deadline = time.monotonic() + settings.time_limit
+def run_for_worker(
+    task: Task,
+    request: dict[str, Any],
+    folder: Path,
+    settings: Settings,
+    watch: Watch,
+    diagnosed: Diagnosed | None = None,
+) -> Any:
+    """The result of a child that has no secrets, and that logs its unexpected failures."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_SECRETS)}
+    with spawned(task, folder, environment | {"HALFCHECK_DEBUG": "1"}, background=True) as child:
+        memory_limit = settings.memory_limit or default_memory_limit()
+        return supervise(
+            child,
+            request,
+            watch,
+            time_limit=settings.time_limit,
+            memory_limit=memory_limit,
+            diagnosed=diagnosed,
+        )
+
+
+def supervise(
+    child: Child,
+    request: dict[str, Any],
+    watch: Watch,
+    *,
+    time_limit: float,
+    memory_limit: int | None = None,
+    diagnosed: Diagnosed | None = None,
+) -> Any:
+    """The child's result. However this ends, the child and its own children are gone by then."""
+    deadline = time.monotonic() + time_limit
     latest: dict[str, Any] = {"progress": ("Starting", 0.0)}
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", "halfcheck.service.jobs.child"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=with_large_pages(environment) | {"TMPDIR": str(folder)},
-        # Ctrl-C is for the worker, which then hands the audit back.
-        start_new_session=True,
-    ) as child:
-        process = psutil.Process(child.pid)
-        reader = threading.Thread(target=_converse, args=(child.stdin, child.stdout, request, latest))
-        reader.start()
-        try:
-            while reader.is_alive():
-                stage = latest["progress"][0]
-                if time.monotonic() > deadline:
-                    raise CannotRunError(
-                        f"The audit hit the time limit of {settings.time_limit:g} s at {stage!r}."
-                    )
-                if _resident_size(process) > memory_limit:
-                    raise CannotRunError(
-                        f"The audit hit the memory limit of {format_size(memory_limit)} at {stage!r}."
-                    )
-                watch(*latest["progress"])
-                reader.join(_POLL_SECONDS)
-        finally:
-            for member in _family(process):
-                with suppress(psutil.NoSuchProcess):
-                    member.kill()
-            reader.join()
+    process = psutil.Process(child.pid)
+    reader = threading.Thread(target=_converse, args=(child, request, latest))
+    reader.start()
+    try:
+        while reader.is_alive():
+            stage = latest["progress"][0]
+            if time.monotonic() > deadline:
+                raise TimeLimitError(f"The audit hit the time limit of {time_limit:g} s at {stage!r}.")
+            if memory_limit and _resident_size(process) > memory_limit:
+                raise CannotRunError(
+                    f"The audit hit the memory limit of {format_size(memory_limit)} at {stage!r}."
+                )
+            watch(*latest["progress"])
+            reader.join(_POLL_SECONDS)
+            if diagnosed and "diagnosis" in latest:
+                diagnosed(latest.pop("diagnosis"))
+    finally:
+        for member in _family(process):
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        reader.join()
+        child.wait()
     return _outcome(latest, child.returncode)
 
 
-def _converse(stdin: IO[bytes], stdout: IO[bytes], request: dict[str, Any], latest: dict[str, Any]) -> None:
-    # A child that is killed may not read its request, or may stop within a line.
-    with suppress(BrokenPipeError, json.JSONDecodeError):
-        with stdin:
-            stdin.write(json.dumps(request).encode())
-        for line in stdout:
+def _converse(child: Child, request: dict[str, Any], latest: dict[str, Any]) -> None:
+    assert child.stdin and child.stdout
+    # A child that is killed may not read its request, which Windows reports as EINVAL.
+    with suppress(OSError), child.stdin:
+        child.stdin.write(json.dumps(request, default=os.fspath).encode())
+    with suppress(json.JSONDecodeError):  # Or it may stop within a line.
+        for line in child.stdout:
             kind, content = json.loads(line)
             latest[kind] = content
+            if kind in _ENDINGS:
+                return
 
 
 def _family(process: psutil.Process) -> list[psutil.Process]:
@@ -112,8 +140,8 @@ def _outcome(latest: dict[str, Any], status: int) -> Any:
             sentence
         )
     if "outage" in latest:
-        raise OSError(latest["outage"])
+        raise OSError(*latest["outage"])
     how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-    if how in ("SIGKILL", "SIGTERM"):
+    if how in ("SIGKILL", "SIGTERM", "SIGINT"):
         raise InterruptedAttemptError(f"its process was killed ({how}), perhaps for lack of memory")
     raise CannotRunError(f"The model crashed the audit's process ({how}) at {latest['progress'][0]!r}.")

@@ -14,7 +14,7 @@ from halfcheck.service.jobs.backend import Backend
 from halfcheck.service.jobs.housekeeping import repeating
 from halfcheck.service.jobs.queue import APPLICATION, APPLICATION_VERSION, WORKFLOW, Attempt
 from halfcheck.service.jobs.runner import Runner
-from halfcheck.service.jobs.supervisor import InterruptedAttemptError, run_child
+from halfcheck.service.jobs.supervisor import InterruptedAttemptError, run_for_worker
 from halfcheck.service.settings import Settings
 from halfcheck.service.storage.errors import OUTAGES
 from halfcheck.service.storage.workers import CPU_QUEUE, WorkerRow, gpu_queues
@@ -91,7 +91,7 @@ def _describe(backend: Backend) -> WorkerRow:
 def _probe_devices(backend: Backend) -> list[dict[str, Any]]:
     limits = Settings(time_limit=300)
     try:
-        return list(run_child({"task": "devices"}, backend.scratch.path, limits, lambda *step: None))
+        return list(run_for_worker("devices", {}, backend.scratch.path, limits, lambda *step: None))
     except (HalfcheckError, InterruptedAttemptError, OSError) as error:
         log.warning("Listing the devices failed, so this worker offers no GPU: %s", error)
         return []

@@ -1,17 +1,19 @@
 """Reads, cancels and deletes stored audits."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
 from halfcheck.service.audit.report import Report, Verdict
+from halfcheck.service.audit.report.confidence import Confidence
 from halfcheck.service.storage.blobs import Blobs
-from halfcheck.service.storage.errors import NotFoundError, WrongStateError
-from halfcheck.service.storage.records import UNFINISHED, Audit, AuditPage, Status
-from halfcheck.service.storage.tables import audits, now
+from halfcheck.service.storage.errors import OUTAGES, NotFoundError, WrongStateError
+from halfcheck.service.storage.records import UNFINISHED, Audit, AuditPage, SourceFile, Status
+from halfcheck.service.storage.tables import audit_files, audit_labels, audits, now, uploads
 from halfcheck.service.storage.uploads import UploadStore
 from halfcheck.service.storage.workers import WorkerStore, why_unserved
 
@@ -23,8 +25,21 @@ def results_prefix(audit_id: str, attempt: int) -> str:
     return f"audits/{audit_id}/{attempt}"
 
 
+def label_texts(labels: Mapping[str, str]) -> list[str]:
+    return list(dict.fromkeys(f"{key}={value}" for key, value in labels.items()))
+
+
 class AuditStore:
-    def __init__(self, engine: sa.Engine, blobs: Blobs, uploads: UploadStore, workers: WorkerStore) -> None:
+    def __init__(
+        self,
+        engine: sa.Engine,
+        blobs: Blobs,
+        uploads: UploadStore,
+        workers: WorkerStore,
+        withdraw: Callable[[str, int], None],
+    ) -> None:
+        """`withdraw` takes an audit's attempt out of the queue."""
+        self._withdraw = withdraw
         self._engine = engine
         self._blobs = blobs
         self._uploads = uploads
@@ -39,17 +54,35 @@ class AuditStore:
         status: Status | None = None,
         verdict: Verdict | None = None,
         model_name: str | None = None,
+        history: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        precision: str | None = None,
+        confidence: Confidence | None = None,
         search: str | None = None,
         created_after: datetime | None = None,
         created_before: datetime | None = None,
         limit: int = 50,
         offset: int = 0,
     ) -> AuditPage:
-        """`model_name` must match exactly. `search` matches part of the name, or the start of the id."""
-        if "\0" in f"{model_name}{search}":  # PostgreSQL refuses it, and no name holds it.
+        """`search` matches part of a name or a label, or the start of the id. The others match exactly."""
+        pairs = label_texts(labels or {})
+        exact = [
+            (audits.c.status, status),
+            (audits.c.verdict, verdict),
+            (audits.c.confidence, confidence),
+            (audits.c.model_name, model_name),
+            (sa.func.coalesce(audits.c.name, audits.c.model_name), history),
+            (audits.c.settings["precision"].as_string(), precision),
+        ]
+        if "\0" in "".join(
+            [f"{model_name}{history}{search}", *pairs]
+        ):  # PostgreSQL refuses it; no name holds it.
             return AuditPage(items=[], total=0)
-        exact = {audits.c.status: status, audits.c.verdict: verdict, audits.c.model_name: model_name}
-        conditions = [column == value for column, value in exact.items() if value]
+        conditions = [column == value for column, value in exact if value]
+        for pair in pairs:
+            conditions.append(
+                audits.c.id.in_(sa.select(audit_labels.c.audit_id).where(audit_labels.c.label == pair))
+            )
         if search:
             conditions.append(
                 audits.c.search_name.contains(search.casefold(), autoescape=True)
@@ -76,6 +109,17 @@ class AuditStore:
         """The gate policy that came with the audit."""
         return dict(self._row(audit_id)["policy"])
 
+    def sources(self, audit_id: str) -> list[SourceFile]:
+        """The files that the audit was given, in their order."""
+        self._row(audit_id)
+        columns = audit_files.c.role.label("field"), audit_files.c.name, uploads.c.sha256, uploads.c.size
+        query = sa.select(*columns).join_from(audit_files, uploads).where(audit_files.c.audit_id == audit_id)
+        with self._engine.connect() as connection:
+            return [
+                SourceFile(**row)
+                for row in connection.execute(query.order_by(audit_files.c.position)).mappings()
+            ]
+
     def open(self, audit_id: str, name: str) -> Iterator[bytes]:
         """The content of one of `Audit.files`."""
         row = self._done_row(audit_id)
@@ -99,16 +143,20 @@ class AuditStore:
         self._blobs.delete_folder(f"audits/{audit_id}")
         with self._engine.begin() as connection:
             connection.execute(audits.delete().where(audits.c.id == audit_id))
-        self._uploads.delete_unused()
+        with suppress(*OUTAGES):  # The audit is gone, and housekeeping does this again.
+            self._uploads.delete_unused()
 
     def _stop(self, audit_id: str) -> None:
-        self._row(audit_id)
+        row = self._row(audit_id)
         with self._engine.begin() as connection:
             connection.execute(
                 audits.update()
                 .where(audits.c.id == audit_id, audits.c.status.in_(UNFINISHED))
                 .values(status="cancelled", stage=None, finished_at=now())
             )
+        if row["status"] == "queued":
+            with suppress(*OUTAGES):  # A worker that meets it skips it.
+                self._withdraw(audit_id, row["attempt"])
 
     def _row(self, audit_id: str) -> sa.RowMapping:
         if re.fullmatch("[0-9a-f]+", audit_id):
@@ -132,6 +180,10 @@ class AuditStore:
     def _records(self, rows: Sequence[sa.RowMapping]) -> list[Audit]:
         workers = self._workers.running() if any(row["status"] == "queued" for row in rows) else []
         return [
-            Audit(**row, waiting=why_unserved(row["queue"], workers) if row["status"] == "queued" else None)
+            Audit(
+                **{**row, "diagnosis": row["diagnosis"] if row["status"] == "running" else None},
+                labels=row["settings"].get("labels", {}),
+                waiting=why_unserved(row["queue"], workers) if row["status"] == "queued" else None,
+            )
             for row in rows
         ]

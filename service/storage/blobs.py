@@ -17,6 +17,7 @@ CHUNK = 1 << 20
 # S3 takes 10,000 parts, so this carries files of up to 80 GB, with four parts in memory at a time.
 _PART = 8 << 20
 _PARTS_IN_FLIGHT = 4
+_LONGEST_TRANSFER = timedelta(hours=6)
 
 
 class Blobs:
@@ -80,8 +81,9 @@ def _open_bucket(settings: Settings) -> S3Store:
         url,
         client_options={
             "allow_http": True,  # Only an endpoint that is given as http:// uses it.
-            "timeout": timedelta(hours=6),  # It covers a whole download.
+            "timeout": _LONGEST_TRANSFER,
             "read_timeout": timedelta(seconds=60),
         },
-        retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=10)},
+        # This timeout counts from a transfer's first request. The count is what ends an outage soon.
+        retry_config={"max_retries": 4, "retry_timeout": _LONGEST_TRANSFER},
     )

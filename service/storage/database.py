@@ -1,5 +1,6 @@
 """Opens SQLite or PostgreSQL and brings its schema up to date."""
 
+import sqlite3
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -13,10 +14,16 @@ from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
 from halfcheck.service.settings import Settings
 
 _MIGRATION_LOCK = 0x48616C66
+_OLDEST_SQLITE = (3, 35)  # It brought UPDATE ... RETURNING.
 
 
 def open_database(settings: Settings) -> sa.Engine:
     if settings.database_url is None:
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise CannotRunError(
+                f"The service needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later, and this "
+                f"Python has {sqlite3.sqlite_version}; use a newer Python, or PostgreSQL with --database-url."
+            )
         path = settings.data_dir.absolute() / "halfcheck.sqlite"
         engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)), connect_args={"timeout": 30})
         sa.event.listen(engine, "connect", _enforce_foreign_keys)
@@ -45,7 +52,7 @@ def _enforce_foreign_keys(connection: DBAPIConnection, _record: object) -> None:
     connection.cursor().execute("PRAGMA foreign_keys=ON")
 
 
-def migrate(engine: sa.Engine) -> None:
+def migrate(engine: sa.Engine, revision: str = "head") -> None:
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
     with engine.begin() as connection:
@@ -56,7 +63,7 @@ def migrate(engine: sa.Engine) -> None:
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
         config.attributes["connection"] = connection
         try:
-            command.upgrade(config, "head")
+            command.upgrade(config, revision)
         except CommandError as error:
             raise CannotRunError(
                 f"A newer release of Halfcheck has migrated this database: {error}."

@@ -39,7 +39,9 @@ def too_large(limit: int) -> TooLargeError:
 def is_disk_full(error: BaseException) -> bool:
     # obstore and the database drivers pass the cause on as text only. The last phrase is SQLite's.
     phrases = (*map(os.strerror, DISK_FULL_ERRNOS), "disk is full")
-    return any(phrase in str(error) for phrase in phrases)
+    return getattr(error, "errno", None) in DISK_FULL_ERRNOS or any(
+        phrase in str(error) for phrase in phrases
+    )
 
 
 def first_line(error: BaseException) -> str:

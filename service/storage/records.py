@@ -1,13 +1,15 @@
 """The records that the REST API serves. The client imports them, so they need only pydantic."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field, computed_field
 
 from halfcheck.service.audit.options import AuditSettings
-from halfcheck.service.audit.report import Verdict
+from halfcheck.service.audit.report import Report, Verdict
 from halfcheck.service.audit.report.base import Record
+from halfcheck.service.audit.report.confidence import Confidence
+from halfcheck.service.audit.report.findings import Finding
 
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
 UNFINISHED: tuple[Status, ...] = ("queued", "running")
@@ -16,6 +18,14 @@ UNFINISHED: tuple[Status, ...] = ("queued", "running")
 class Upload(Record):
     sha256: str
     size: int
+
+
+class SourceFile(Upload):
+    """A file that an audit was given."""
+
+    field: str
+    """The form's field that it came in, such as `model` or `inputs`."""
+    name: str
 
 
 class ResultFile(Record):
@@ -29,6 +39,11 @@ class AuditedSettings(AuditSettings):
 
     # A later release may add settings, and this release's client must still read its answers.
     model_config = ConfigDict(extra="ignore")
+
+
+class Diagnosis(Record):
+    summary: str
+    findings: list[Finding]
 
 
 class Audit(Record):
@@ -57,6 +72,21 @@ class Audit(Record):
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+    name: str | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    confidence: Confidence | None = None
+    """Of the verdict on the original."""
+    fixed_confidence: Confidence | None = None
+    self_compared: bool = False
+    """The model came in low precision, and was compared only with itself."""
+    diagnosis: Diagnosis | None = None
+    """What a running audit has found in the original, while its repair goes on."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def history(self) -> str:
+        """What the audits of one model share: the name, or else the file's."""
+        return self.name or self.model_name
 
     @property
     def finished(self) -> bool:
@@ -64,6 +94,12 @@ class Audit(Record):
 
     def files_in(self, folder: str) -> list[ResultFile]:
         return [file for file in self.files if file.name.startswith(f"{folder}/")]
+
+
+def headline(report: Report) -> dict[str, Any]:
+    """The fields that an `Audit` repeats from its report, so that a list needs no report."""
+    fields = report.model_dump(include={"verdict", "error", "summary", "confidence", "self_compared"})
+    return fields | {"fixed_confidence": report.fixed and report.fixed.confidence}
 
 
 class WorkerDevice(Record):

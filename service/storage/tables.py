@@ -30,7 +30,7 @@ audits = sa.Table(
     sa.Column("id", sa.Text, primary_key=True),
     sa.Column("status", sa.Text, nullable=False, index=True),
     sa.Column("model_name", sa.Text, nullable=False, index=True),
-    # Case-folded in Python, because SQLite folds only ASCII.
+    # The file's name, the name and the labels, case-folded in Python because SQLite folds only ASCII.
     sa.Column("search_name", sa.Text, nullable=False),
     sa.Column("settings", sa.JSON, nullable=False),
     sa.Column("policy", sa.JSON, nullable=False),
@@ -50,6 +50,19 @@ audits = sa.Table(
     sa.Column("created_at", UtcTime, nullable=False, index=True),
     sa.Column("started_at", UtcTime),
     sa.Column("finished_at", UtcTime),
+    sa.Column("name", sa.Text),
+    sa.Column("confidence", sa.Text),
+    sa.Column("fixed_confidence", sa.Text),
+    sa.Column("self_compared", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("diagnosis", sa.JSON),
+)
+
+# The labels of an audit's settings once more, as KEY=VALUE, to find audits by.
+audit_labels = sa.Table(
+    "audit_labels",
+    metadata,
+    sa.Column("audit_id", sa.ForeignKey("audits.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("label", sa.Text, primary_key=True, index=True),
 )
 
 uploads = sa.Table(
@@ -79,4 +92,11 @@ workers = sa.Table(
     sa.Column("queues", sa.JSON, nullable=False),
     sa.Column("devices", sa.JSON, nullable=False),
     sa.Column("beat", sa.BigInteger, nullable=False),
+)
+
+ended_sessions = sa.Table(
+    "ended_sessions",
+    metadata,
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("expires_at", UtcTime, nullable=False),
 )

@@ -1,6 +1,8 @@
 """Uploaded files, each stored once under the SHA-256 of its content."""
 
 import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import IO
 
@@ -8,6 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
 from halfcheck.service.storage.blobs import CHUNK, Blobs
+from halfcheck.service.storage.errors import OUTAGES
 from halfcheck.service.storage.records import Upload
 from halfcheck.service.storage.tables import audit_files, now, uploads
 
@@ -25,6 +28,26 @@ class UploadStore:
         self._blobs = blobs
 
     def add(self, file: IO[bytes]) -> Upload:
+        with self.batch() as add:
+            return add(file)
+
+    @contextmanager
+    def batch(self) -> Iterator[Callable[[IO[bytes]], Upload]]:
+        """Gives a function that stores a file. If the block fails, what was new in the store goes again."""
+        new: list[str] = []
+        try:
+            yield lambda file: self._add(file, new)
+        except Exception:
+            with suppress(*OUTAGES):  # Then it goes when its reservation ends.
+                for sha256 in new:
+                    with self._engine.begin() as connection:
+                        connection.execute(
+                            uploads.update().where(uploads.c.sha256 == sha256).values(reserved_until=now())
+                        )
+                self.delete_unused()
+            raise
+
+    def _add(self, file: IO[bytes], new: list[str]) -> Upload:
         file.seek(0)
         digest = hashlib.sha256()
         while chunk := file.read(CHUNK):
@@ -37,6 +60,7 @@ class UploadStore:
             with self._engine.begin() as connection:
                 row = upload.model_dump() | {"reserved_until": now() + RESERVATION}
                 connection.execute(uploads.insert().values(row))
+            new.append(upload.sha256)
         except IntegrityError:
             pass  # Another request is storing the same content, or failed to.
         file.seek(0)

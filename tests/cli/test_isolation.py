@@ -4,92 +4,95 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
-_PROGRAM = """
-import os, signal, sys, tempfile, time
-from halfcheck.service import audit
-from halfcheck.service import cli
+from tests.service.harness import HALFCHECK
 
-def job(*arguments, progress):
+# Stands in for the engine, in the child. Like the engine, it works in a folder beside the fixed model.
+_ENGINE = """
+import os, signal, sys, tempfile, time, types
+
+def run_audit(path, options, progress, *others, **more):
     progress("Running the reference", 0.5)
-    print(os.getpid(), tempfile.mkdtemp(), flush=True)
-    exec(sys.argv[1])
+    options.fixed.write_text("half of it")
+    tempfile.mkdtemp(prefix=".halfcheck-", dir=options.fixed.parent)
+    tempfile.mkdtemp()
+    print(os.getpid(), os.environ["GLIBC_TUNABLES"], file=sys.stderr, flush=True)
+    exec(os.environ["ENGINE_DOES"])
 
-audit.audit = job
-cli.main(["audit", *sys.argv[2:]])
+sys.modules["halfcheck.service.audit.engine"] = engine = types.ModuleType("engine")
+engine.run_audit = run_audit
 """
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in job needs fork")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sends signals")
 
 
 @pytest.fixture
-def start(example, tmp_path):
-    def start(code, *options):
+def start(example, tmp_path, tmp_path_factory):
+    """Gives the command's process, its child's id, and the child's setting for glibc."""
+    site = tmp_path_factory.mktemp("site")
+    (site / "sitecustomize.py").write_text(_ENGINE)
+
+    def start(code, **variables):
+        Path("fixed.onnx").write_text("the good one")
+        inherited = {name: value for name, value in os.environ.items() if name != "GLIBC_TUNABLES"}
+        path = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
         process = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, code, example[0], *options],
+            [*HALFCHECK, "audit", example[0], "--fixed", "fixed.onnx", "--reproducers", "new/cases"],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            env=os.environ | {"TMPDIR": str(tmp_path)},
+            env=inherited | variables | {"TMPDIR": str(tmp_path), "PYTHONPATH": path, "ENGINE_DOES": code},
             # A job started in the background by a shell inherits an ignored SIGINT.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            process_group=0,
         )
-        child, scratch = process.stdout.readline().split()
-        return process, int(child), scratch
+        child, tunables = process.stderr.readline().split()
+        return process, int(child), tunables
 
     return start
+
+
+def assert_nothing_changed():
+    assert {path.name for path in Path().iterdir()} == {".git", "fixed.onnx"}
+    assert Path("fixed.onnx").read_text() == "the good one"
 
 
 @pytest.mark.parametrize(
     ("code", "complaint"),
     [
-        ("os.kill(os.getpid(), signal.SIGFPE)", "with SIGFPE (running the reference)"),
+        ("os.kill(os.getpid(), signal.SIGFPE)", "(SIGFPE) at 'Running the reference'"),
         ("os.kill(os.getpid(), signal.SIGKILL)", "lack of memory"),
-        ("os._exit(0)", "ended with status 0"),
+        ("os._exit(0)", "exit status 0"),
         ("raise KeyError('x')", "failed unexpectedly (KeyError"),
+        ("raise OSError(28, 'No space left on device', 'a.bin')", "No space left on device: a.bin."),
     ],
 )
 def test_a_death_is_status_3_and_one_sentence(start, code, complaint):
-    process, _, scratch = start(code)
-    [sentence] = process.communicate(timeout=120)[1].splitlines()
-    assert process.returncode == 3
+    process, _, tunables = start(code)
+    [sentence] = process.stderr.read().splitlines()
+    assert process.wait() == 3
     assert complaint in sentence
-    assert not os.path.lexists(scratch)
+    assert tunables == "glibc.malloc.hugetlb=1"
+    assert_nothing_changed()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interruption_ends_the_child_and_is_not_a_failed_gate(start, number):
-    process, child, scratch = start("time.sleep(600)")
-    process.send_signal(number)
+@pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
+def test_an_interruption_ends_the_child_and_is_not_a_failed_gate(start, send, number):
+    process, child, _ = start("time.sleep(600)")
+    send(process.pid, number)
     assert "Traceback" not in process.communicate(timeout=120)[1]
     assert process.returncode == 128 + number
     assert not psutil.pid_exists(child)
-    assert not os.path.lexists(scratch)
+    assert_nothing_changed()
 
 
-def test_the_child_does_not_outlive_a_killed_command(start):
-    process, _, _ = start("time.sleep(600)")
+def test_the_child_keeps_the_users_tunables_and_does_not_outlive_a_killed_command(start):
+    process, _, tunables = start("time.sleep(600)", GLIBC_TUNABLES="glibc.malloc.hugetlb=0")
     process.kill()
-    # The pipes close only once the child, which shares them, is gone too.
+    # The pipe closes only once the child, which shares it, is gone too.
     assert process.communicate(timeout=120) == ("", "")
-
-
-@pytest.mark.parametrize(
-    ("command", "given", "tunables"),
-    [("audit", None, "glibc.malloc.hugetlb=1"), ("audit", "", ""), ("devices", None, None)],
-)
-def test_an_audit_starts_over_with_large_pages_and_the_same_arguments(monkeypatch, command, given, tunables):
-    program = """
-import os, sys
-from halfcheck.service import cli
-cli.main = lambda: print(ascii([os.environ.get("GLIBC_TUNABLES"), *sys.argv[1:]]))
-cli.launch()
-"""
-    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
-    if given is not None:
-        monkeypatch.setenv("GLIBC_TUNABLES", given)
-    printed = subprocess.check_output([sys.executable, "-c", program, command, "é $x.onnx"], text=True)
-    assert printed.splitlines() == [ascii([tunables, command, "é $x.onnx"])]
+    assert tunables == "glibc.malloc.hugetlb=0"

@@ -12,7 +12,7 @@ from tests.gate.reports import overflowing
 
 @pytest.fixture(autouse=True)
 def _files(example, monkeypatch, _empty_repository):
-    monkeypatch.setattr("halfcheck.service.cli.isolation.run_isolated", lambda *_: pytest.fail("it started"))
+    monkeypatch.setattr("halfcheck.service.cli.isolation.Isolated.run", lambda *_: pytest.fail("it started"))
     for path in example:
         shutil.copy(path, ".")
     shutil.copytree(example[0].parent, "exported")

@@ -2,11 +2,11 @@
 
 from datetime import UTC, datetime
 
-from halfcheck.service.audit.report import ModelInfo, Port, Report
+from halfcheck.service.audit.report import ModelInfo, Port, Report, SampleInfo
 from halfcheck.service.audit.report.findings import Finding, TensorStats
 from halfcheck.service.audit.report.placement import NodePlacement, PlacementSummary
 from halfcheck.service.audit.report.repair import Check, FixedModel
-from halfcheck.service.audit.report.runs import OutputMetrics, Run
+from halfcheck.service.audit.report.runs import OutputMetrics, Run, SampleResult
 
 
 def output(error, name="y", tolerance=0.01, worst_row=None, **fields):
@@ -103,3 +103,17 @@ def overflowing(*nodes, error=1.0, **fields):
 def repaired(verified=True):
     runs = run(1.0), run(0.001, graph="rewritten")
     return report(*runs, findings=[finding("square")], fixed=fixed(verified), verdict="repaired")
+
+
+def by_sample(digests=None, **outputs):
+    """Keywords name the samples, and give their metrics or bare errors. A digest is by default the name."""
+    outputs = {
+        name: each if isinstance(each, OutputMetrics) else output(each) for name, each in outputs.items()
+    }
+    results = [SampleResult(sample=name, outputs=[each]) for name, each in outputs.items()]
+    worst = max(outputs.values(), key=lambda each: (each.relative_l2, each.new_non_finite))
+    samples = [
+        SampleInfo(name=name, generated=False, held_out=False, shapes={}, digest=digest)
+        for name, digest in zip(outputs, digests or outputs, strict=True)
+    ]
+    return report(run(worst, samples=results), samples=samples)

@@ -3,8 +3,9 @@ import math
 import pytest
 
 from halfcheck.service.audit import Report, UnusableInputError
+from halfcheck.service.audit.report.confidence import Doubt
 from halfcheck.service.gate import Policy, evaluate
-from tests.gate.reports import finding, fixed, output, overflowing, repaired, report, run, tensor
+from tests.gate.reports import by_sample, finding, fixed, output, overflowing, repaired, report, run, tensor
 
 
 def passes(judged, baseline=None, **policy):
@@ -134,6 +135,85 @@ def test_the_result_gives_a_waivers_reason_and_names_an_idle_one():
 )
 def test_with_a_baseline_only_regressions_fail(now, before, expected):
     assert passes(now, before) is expected
+
+
+def infinite(count):
+    return output(math.inf, new_non_finite=count)
+
+
+@pytest.mark.parametrize(
+    ("now", "before", "regression"),
+    [
+        (by_sample(a=1.0, b=0.002), by_sample(a=1.0, b=0.001), None),
+        (by_sample(a=1.0, b=0.001), by_sample(a=1.0, b=0.5), None),
+        (by_sample("xy", c=1.0, d=0.001), by_sample("yx", a=0.001, b=1.0), None),
+        (by_sample("xy", a=1.0, b=0.001), by_sample("pq", a=1.0, b=0.001), None),
+        (
+            by_sample(a=1.0, b=0.9, c=0.9),
+            by_sample(a=1.0, b=0, c=0),
+            "not fail in the baseline on b and 1 other",
+        ),
+        (by_sample(a=0.001, b=1.0), by_sample(a=1.0, b=0.001), "not fail in the baseline on b"),
+        (by_sample("yx", a=1.0, b=0), by_sample("xy", a=1.0, b=0), "not fail in the baseline on a"),
+        (by_sample(a=1.0, new=0.5), by_sample(a=1.0), "not fail in the baseline on new"),
+        (by_sample(a=1.0, b=0.9), by_sample(a=1.0, b=0.1), "worse than in the baseline on b"),
+        (by_sample(a=infinite(2549), b=infinite(2549)), by_sample(a=infinite(2549), b=infinite(1)), "worse"),
+    ],
+)
+def test_a_baseline_is_compared_sample_by_sample(now, before, regression):
+    (check,) = evaluate(now, Policy(), before).checks
+    assert check.status == ("failed" if regression else "known")
+    assert (regression or "") in check.message
+
+
+def test_a_baseline_without_samples_still_works_and_says_what_it_lacks():
+    result = evaluate(by_sample(a=1.0, b=0.9), Policy(), report(run(1.0)))
+    assert result.passed and "renew it" in result.notes[0]
+    assert not passes(by_sample(a=2.0, b=0.9), report(run(1.0)))
+
+
+def test_a_prediction_that_the_baseline_lacks_is_held_against_its_simulation():
+    def predicted(error):
+        return report(run(1.0), run(error, device="cuda", evidence="predicted"))
+
+    assert passes(predicted(1.0), report(run(1.0)))
+    assert not passes(predicted(2.0), report(run(1.0)))
+    assert not passes(predicted(1.0), predicted(0.001))
+
+
+def test_an_output_that_fails_beyond_its_norm_passes_from_its_least_tolerance():
+    judged = report(run(output(0.001, passed=False, least_tolerance=0.3, failure="column 4 is off by 0.3")))
+    assert not passes(judged) and not passes(judged, tolerance=0.2) and passes(judged, tolerance=0.3)
+    assert "column 4" in evaluate(judged, Policy()).checks[0].message
+    assert not passes(report(run(output(0.001, least_tolerance=0.005))), tolerance=0.002)
+
+
+@pytest.mark.parametrize(
+    ("confidence", "passing"),
+    [
+        (None, ["weak"]),
+        ("weak", ["weak"]),
+        ("tested", ["weak", "tested"]),
+        ("proved", ["weak", "tested", "proved"]),
+    ],
+)
+def test_the_judged_models_confidence_must_reach_the_least(confidence, passing):
+    mended = repaired().model_copy(update={"confidence": "proved"})
+    mended.fixed.confidence = confidence
+    for gate, judged in {"original": report(run(0.001), confidence=confidence), "fixed": mended}.items():
+        for least in ("weak", "tested", "proved"):
+            # Neither a baseline nor a waiver excuses it.
+            assert passes(judged, judged, gate=gate, min_confidence=least, waivers=waive("*")) is (
+                least in passing
+            )
+
+
+def test_a_confidence_that_is_too_low_says_what_would_raise_it():
+    judged = report(
+        run(0.001), confidence="weak", doubts=[Doubt(reason="Generated.", remedy="Give samples.")]
+    )
+    assert "Give samples." in evaluate(judged, Policy(min_confidence="tested")).checks[-1].message
+    assert evaluate(judged, Policy()).summary.endswith("The evidence is weak.")
 
 
 def test_a_baseline_and_a_waiver_can_share_a_finding():

@@ -68,3 +68,11 @@ def test_a_policy_makes_the_audit_measure_what_it_judges():
 )
 def test_only_a_star_is_special(pattern, name, expected):
     assert matches(pattern, name) is expected
+
+
+def test_a_policy_is_written_as_the_text_that_reads_as_it():
+    odd = 'a "b"\\\n\x7f\x00 größe \U0001f600'
+    waivers = [{"node": odd, "reason": odd}, {"node": "*", "kind": "nan", "reason": "Known."}]
+    policy = Policy(tolerance=1e-7, output_tolerances={odd: 2.0}, allowed_fallbacks=[], waivers=waivers)
+    assert Policy.from_toml(policy.to_toml()) == policy
+    assert Policy().to_toml() == ""

@@ -16,6 +16,7 @@ import pytest
 from halfcheck.service.jobs.queue import Attempt
 from halfcheck.service.jobs.submission import Part, submit
 from halfcheck.service.storage.audits import REPORT_FILE, results_prefix
+from halfcheck.service.storage.records import headline
 from halfcheck.service.storage.workers import CPU_QUEUE, GPU_DEVICES, WorkerRow, gpu_queues
 
 PATIENCE = 240
@@ -130,7 +131,7 @@ def running_server(folder, *arguments, env=None):
 
 def store_queued(backend, name="model.onnx", content=b"not read", **options):
     """The id of an audit that waits, as long as no worker runs."""
-    return submit(backend, [Part(name, io.BytesIO(content))], **options).id
+    return submit(backend, {"model": [Part(name, io.BytesIO(content))]}, **options).id
 
 
 def store_done(backend, report, files=None, **options):
@@ -141,9 +142,7 @@ def store_done(backend, report, files=None, **options):
     for index, content in enumerate(contents.values()):
         backend.blobs.put(f"{results_prefix(attempt.audit_id, 1)}/{index}", io.BytesIO(content))
     results = {
-        "verdict": report.verdict,
-        "error": report.error,
-        "summary": report.summary,
+        **headline(report),
         "exit_status": int(report.verdict != "safe"),
         "files": [{"name": name, "size": len(content)} for name, content in contents.items()],
         "result_size": sum(map(len, contents.values())),

@@ -1,10 +1,12 @@
 """Tokens, the login cookie, and requests from other web pages."""
 
+import hmac
 import time
 
 import pytest
 
 from halfcheck.service.api import access
+from tests.service.harness import on_both_stores
 
 AUDITS = "/api/v1/audits"
 MODEL = {"model": ("m.onnx", b"graph")}
@@ -51,6 +53,33 @@ def test_the_login_cookie_works_until_it_expires_or_its_token_is_withdrawn(make_
     later = time.time() + access.SESSION_SECONDS + 1
     monkeypatch.setattr(access.time, "time", lambda: later)
     assert make_api(tokens=("secret",)).get(AUDITS, headers=session).status_code == 401
+
+
+@on_both_stores
+def test_signing_out_ends_that_session_on_every_server_and_no_other(make_api):
+    api, other_server = make_api(tokens=("secret",)), make_api(tokens=("secret",))
+    ended, kept = (
+        {"Cookie": api.post("/login", data={"token": "secret"}).headers["set-cookie"].partition(";")[0]}
+        for _ in range(2)
+    )
+    assert api.post("/logout", headers=ended).status_code == 303
+    assert other_server.get(AUDITS, headers=ended).status_code == 401
+    assert other_server.get(AUDITS, headers=kept).status_code == 200
+
+
+def test_a_cookie_of_the_first_release_works_until_its_sign_out(make_api):
+    api, expiry = make_api(tokens=("secret",)), int(time.time()) + 600
+    signature = hmac.new(b"secret", f"session {expiry}".encode(), "sha256").hexdigest()
+    session = {"Cookie": f"halfcheck_session={expiry}.{signature}"}
+    assert api.get(AUDITS, headers=session).status_code == 200
+    api.post("/logout", headers=session)
+    assert api.get(AUDITS, headers=session).status_code == 401
+
+
+def test_a_browser_without_a_session_is_sent_to_sign_in_and_never_shown_json(make_api):
+    api, browser = make_api(tokens=("secret",)), {"Accept": "text/html,*/*;q=0.8"}
+    assert api.get(f"{AUDITS}/1a/report", headers=browser).headers["location"] == "/login?next=/audits/1a"
+    assert api.post("/example", headers=browser).headers["location"] == "/login?next=/"
 
 
 def test_a_caller_without_a_token_cannot_send_much(make_api):

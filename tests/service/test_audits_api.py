@@ -1,10 +1,12 @@
 """Creating, listing, cancelling and deleting, with no worker."""
 
 import hashlib
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from halfcheck.service.audit import UnusableInputError
+from halfcheck.service.audit.options import AuditSettings
 from halfcheck.service.jobs.queue import Attempt
 from tests.gate import reports
 from tests.service.harness import add_worker, on_both_stores, store_done, store_queued
@@ -43,7 +45,7 @@ def test_form_fields_become_the_audits_settings(api):
         "precision": "fp16",
         "seed": "7",
     }
-    assert api.post(AUDITS, files=MODEL, data=fields).json()["settings"] == {
+    assert api.post(AUDITS, files=MODEL, data=fields).json()["settings"] == AuditSettings().model_dump() | {
         "dims": {"batch": 2, "a=b": 3},
         "devices": ["webgpu", "cuda"],
         "predict": ["cuda"],
@@ -59,7 +61,7 @@ def test_form_fields_become_the_audits_settings(api):
 def test_fields_that_a_browser_left_empty_are_ignored(api, backend):
     files = [*MODEL, ("inputs", ("", b""))]
     job = job_of(backend, api.post(AUDITS, files=files, data={"tolerance": "", "dim": "", "policy": ""}))
-    assert (job.inputs, job.settings.tolerance) == ([], 0.01)
+    assert (job.files["inputs"], job.settings.tolerance) == ([], 0.01)
 
 
 def test_a_policy_sets_the_audit_up_and_a_field_overrides_it(api):
@@ -130,11 +132,41 @@ def test_an_empty_file_is_refused_by_name(api):
     )
 
 
+@pytest.mark.parametrize(
+    "end", [b"", b"\r\n--b", b'\r\n--b\r\nContent-Disposition: form-data; name="seed"\r\n\r\n1']
+)
+def test_a_form_without_its_closing_boundary_is_refused(api, end):
+    part = b'--b\r\nContent-Disposition: form-data; name="%s"; filename="%s"\r\n\r\ncontent'
+    body = part % (b"model", b"m.onnx") + b"\r\n" + part % (b"inputs", b"a.npz") + end
+    headers = {"Content-Type": "multipart/form-data; boundary=b"}
+    assert "cut short" in refused(api.post(AUDITS, content=body, headers=headers), 400, "bad_request")
+    assert api.post(AUDITS, content=body.removesuffix(end) + b"\r\n--b--", headers=headers).status_code == 202
+
+
+def test_a_refused_request_leaves_no_file(api, backend, monkeypatch):
+    def stored():
+        return list((backend.settings.data_dir / "files").glob("uploads/*"))
+
+    refused(api.post(AUDITS, files=[*MODEL, ("inputs", ("a.npz", b""))]), 422, "unusable_input")
+    refused(api.post(AUDITS, files=MODEL, data={"inputs_upload": f"a.npz={'0' * 64}"}), 422, "unusable_input")
+    assert not stored()
+    api.post("/api/v1/uploads", content=b"sent ahead")
+    monkeypatch.setattr(backend.queue, "add", Mock(side_effect=OSError("No space left on device")))
+    refused(api.post(AUDITS, files=[*MODEL, ("inputs", ("a.npz", b"sent ahead"))]), 507, "disk_full")
+    assert [path.read_bytes() for path in stored()] == [b"sent ahead"]
+
+
+def test_an_audit_whose_sender_has_left_is_dropped(api, monkeypatch):
+    monkeypatch.setattr("starlette.requests.Request.is_disconnected", AsyncMock(return_value=True))
+    api.post(AUDITS, files=MODEL)
+    assert api.get(AUDITS).json()["total"] == 0
+
+
 @on_both_stores
 def test_files_keep_their_names_and_the_graph_is_found_among_them(api, backend):
     names = ["weights/größe.bin", "模型.ONNX"]
     job = job_of(backend, api.post(AUDITS, files=[("model", (name, name.encode())) for name in names]))
-    assert [file.name for file in job.model] == names[::-1]
+    assert [file.name for file in job.files["model"]] == names[::-1]
 
 
 @on_both_stores
@@ -143,7 +175,7 @@ def test_an_upload_is_stored_by_its_hash_and_serves_many_audits(api, backend):
     assert api.get(f"/api/v1/uploads/{sha256}").status_code == 404
     assert api.post("/api/v1/uploads", content=iter([b"gra", b"ph"])).json() == {"sha256": sha256, "size": 5}
     for name in ("a.onnx", "b=1.onnx"):
-        (file,) = job_of(backend, api.post(AUDITS, data={"model_upload": f"{name}={sha256}"})).model
+        (file,) = job_of(backend, api.post(AUDITS, data={"model_upload": f"{name}={sha256}"})).files["model"]
         assert (file.name, file.sha256) == (name, sha256)
 
 
@@ -230,6 +262,15 @@ def test_delete_removes_the_results_and_an_upload_once_no_audit_uses_it(api, bac
     assert not backend.blobs.exists(upload)
     refused(api.get(f"{AUDITS}/{first}"), 404, "not_found")
     refused(api.delete(f"{AUDITS}/{first}"), 404, "not_found")
+
+
+def test_a_delete_that_took_effect_says_so_though_the_disk_is_full(api, backend, monkeypatch):
+    audit = store_done(backend, reports.overflowing())
+    monkeypatch.setattr(
+        backend.uploads, "delete_unused", Mock(side_effect=OSError("No space left on device"))
+    )
+    assert api.delete(f"{AUDITS}/{audit}").status_code == 204
+    assert api.get(f"{AUDITS}/{audit}").status_code == 404
 
 
 @on_both_stores

@@ -59,6 +59,17 @@ def test_an_audit_goes_to_the_queue_of_the_devices_it_needs(backend, asked, usab
     assert backend.audits.get(audit).waiting is None
 
 
+@on_both_stores
+def test_cancelled_and_deleted_audits_leave_the_queue(backend):
+    cancelled, deleted, wanted = (store_queued(backend) for _ in range(3))
+    backend.audits.cancel(cancelled)
+    backend.audits.delete(deleted)
+    assert list(enqueued(backend)) == [f"{wanted}-1"]
+    Recovery(backend)()
+    assert not backend.queue.taken()
+    assert backend.audits.get(cancelled).status == "cancelled"
+
+
 def test_two_devices_must_be_on_one_worker(backend):
     add_worker(backend, "cuda", id="a")
     add_worker(backend, "webgpu", id="b")
@@ -72,7 +83,7 @@ def test_auto_moves_to_the_cpu_when_the_last_gpu_leaves(backend):
     audit = store_queued(backend)
     backend.workers.remove(gpu.id)
     Recovery(backend)()
-    assert enqueued(backend)[f"{audit}-2"] == "cpu"
+    assert enqueued(backend) == {f"{audit}-2": "cpu"}
     assert backend.queue.claim(Attempt(audit, 1)) is None
     assert backend.audits.get(audit).interruptions == 0
 
@@ -133,3 +144,9 @@ def test_samples_that_share_a_name_get_their_own_folders(tmp_path):
     files, given = place_inputs(["a.npz", "a.npz", "set/input_0.pb", "set/input_1.pb"], tmp_path)
     assert len(set(files)) == 4
     assert given == [tmp_path / "0/a.npz", tmp_path / "1/a.npz", tmp_path / "0/set"]
+
+
+def test_files_that_lay_apart_stay_apart_under_their_own_names(tmp_path):
+    files, given = place_inputs(["x.npy", "1/./y.npy", "y.npy", "1/./set/x.npy"], tmp_path)
+    assert files == [tmp_path / name for name in ("0/x.npy", "1/y.npy", "0/y.npy", "1/set/x.npy")]
+    assert given == [*files[:3], tmp_path / "1/set"]

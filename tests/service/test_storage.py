@@ -2,17 +2,20 @@
 
 import io
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from multiprocessing import get_context
 
 import pytest
+import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from halfcheck.service.audit import CannotRunError
 from halfcheck.service.jobs.backend import Backend
 from halfcheck.service.storage import tables
+from halfcheck.service.storage.database import migrate, open_database
 from halfcheck.service.storage.retention import apply_retention, stored_size
 from halfcheck.service.storage.scratch import Scratch
 from halfcheck.service.storage.uploads import upload_key
@@ -57,6 +60,30 @@ def test_a_database_of_a_newer_release_is_left_alone(backend):
         connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
     with pytest.raises(CannotRunError, match="newer release"):
         Backend(backend.settings)
+
+
+def test_an_old_sqlite_is_refused_at_the_start(settings, monkeypatch):
+    monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 31, 1))
+    with pytest.raises(CannotRunError, match=r"needs SQLite 3\.35"):
+        Backend(settings)
+
+
+@on_both_stores
+def test_the_first_releases_rows_are_migrated(settings):
+    settings.data_dir.mkdir()
+    engine = open_database(settings)
+    migrate(engine, "0001")
+    first = sa.Table("audits", sa.MetaData(), autoload_with=engine)
+    row = {"id": "1a", "status": "failed", "model_name": "m.onnx", "search_name": "m.onnx", "queue": "cpu"}
+    row |= {"settings": {"seed": 3}, "policy": {}, "files": [], "created_at": datetime(2026, 1, 1)}
+    with engine.begin() as connection:
+        connection.execute(
+            first.insert().values(**row, attempt=1, interruptions=0, progress=0, result_size=0)
+        )
+    engine.dispose()
+    with closing(Backend(settings)) as backend:
+        (audit,) = backend.audits.page(history="m.onnx").items
+    assert (audit.settings.seed, audit.labels, audit.confidence, audit.self_compared) == (3, {}, None, False)
 
 
 def test_retention_by_age_spares_what_is_young_or_unfinished(backend):

@@ -1,7 +1,7 @@
 """Create, list, follow, cancel and delete audits."""
 
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -9,12 +9,14 @@ from pydantic import AfterValidator
 
 from halfcheck.service.api.dependencies import BackendDep
 from halfcheck.service.api.forms import AuditForm, read_form
-from halfcheck.service.api.problems import declared
+from halfcheck.service.api.problems import Code, declared
 from halfcheck.service.audit.report import Verdict
+from halfcheck.service.audit.report.confidence import Confidence
 from halfcheck.service.gate import Policy
 from halfcheck.service.jobs.backend import Backend
-from halfcheck.service.jobs.submission import submit
-from halfcheck.service.storage.records import Audit, AuditPage, Status
+from halfcheck.service.jobs.submission import stored_parts, submit
+from halfcheck.service.spellings import read_settings
+from halfcheck.service.storage.records import Audit, AuditPage, SourceFile, Status
 
 router = APIRouter(prefix="/audits", tags=["audits"])
 
@@ -29,28 +31,47 @@ def _in_utc(moment: datetime) -> datetime:
 Moment = Annotated[datetime, AfterValidator(_in_utc)]
 
 
+_REFUSALS: tuple[Code, ...] = ("bad_request", "device_missing", "too_large", "queue_full", "disk_full")
+
+
 @router.post(
-    "",
-    status_code=202,
-    responses=declared("bad_request", "device_missing", "too_large", "queue_full", "disk_full"),
-    openapi_extra=AuditForm.openapi(required=True),
+    "", status_code=202, responses=declared(*_REFUSALS), openapi_extra=AuditForm.openapi(required=True)
 )
 async def create_audit(request: Request, response: Response, backend: BackendDep) -> Audit:
     """Upload a model and queue its audit. Once this has answered 202, the audit survives any crash."""
+    return await _accept(request, response, backend, None)
+
+
+@router.post(
+    "/{id}/again",
+    status_code=202,
+    responses=declared("not_found", *_REFUSALS),
+    openapi_extra=AuditForm.openapi(required=False),
+)
+async def audit_again(id: str, request: Request, response: Response, backend: BackendDep) -> Audit:
+    """Queue a new audit with this one's files, settings and policy, but for those that the form gives."""
+    return await _accept(request, response, backend, await run_in_threadpool(backend.audits.get, id))
+
+
+async def _accept(request: Request, response: Response, backend: Backend, earlier: Audit | None) -> Audit:
     await run_in_threadpool(backend.queue.check_room)
     async with read_form(request, AuditForm) as form:
-        audit = await run_in_threadpool(_submit, backend, form)
-    response.headers["Location"] = f"{request.url.path}/{audit.id}"
+        audit = await run_in_threadpool(_submit, backend, form, earlier)
+    # Its sender gave up while the files were stored, and will never learn its id.
+    if await request.is_disconnected():
+        await run_in_threadpool(backend.audits.delete, audit.id)
+    response.headers["Location"] = request.app.url_path_for("get_audit", id=audit.id)
     return audit
 
 
-def _submit(backend: Backend, form: AuditForm) -> Audit:
+def _submit(backend: Backend, form: AuditForm, earlier: Audit | None) -> Audit:
+    files = stored_parts(backend, earlier.id) if earlier else {}
+    policy = Policy.model_validate(backend.audits.policy(earlier.id) if earlier else {})
     return submit(
         backend,
-        form.model_parts(),
-        form.input_parts(),
-        form.settings(),
-        policy=form.gate_policy(Policy()),
+        files | form.files(),
+        form.settings(earlier.settings if earlier else None),
+        policy=form.gate_policy(policy),
         fixed_name=form.fixed_name,
     )
 
@@ -61,7 +82,13 @@ def list_audits(
     status: Status | None = None,
     verdict: Verdict | None = None,
     model_name: Annotated[str | None, Query(description="The model's exact file name.")] = None,
-    search: Annotated[str | None, Query(description="Part of the name, or the start of the id.")] = None,
+    history: Annotated[str | None, Query(description="The audit's exact name, or else its model's.")] = None,
+    label: Annotated[list[str] | None, Query(description="`KEY=VALUE`. All must match.")] = None,
+    precision: Literal["fp16", "bf16"] | None = None,
+    confidence: Confidence | None = None,
+    search: Annotated[
+        str | None, Query(description="Part of a name or a label, or the start of the id.")
+    ] = None,
     created_after: Moment | None = None,
     created_before: Moment | None = None,
     limit: Annotated[int, Query(ge=1, le=200)] = 50,
@@ -72,6 +99,10 @@ def list_audits(
         status=status,
         verdict=verdict,
         model_name=model_name,
+        history=history,
+        labels=read_settings({"label": label or []}).labels,
+        precision=precision,
+        confidence=confidence,
         search=search,
         created_after=created_after,
         created_before=created_before,
@@ -84,6 +115,12 @@ def list_audits(
 def get_audit(id: str, backend: BackendDep) -> Audit:
     """Status, stage and progress; then the verdict, or why the audit failed."""
     return backend.audits.get(id)
+
+
+@router.get("/{id}/sources", responses=declared("not_found"))
+def get_sources(id: str, backend: BackendDep) -> list[SourceFile]:
+    """The files that the audit was given. Another audit can name them as `FIELD_upload=NAME=SHA256`."""
+    return backend.audits.sources(id)
 
 
 @router.post("/{id}/cancel", responses=declared("not_found", "wrong_state"))

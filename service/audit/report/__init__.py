@@ -78,3 +78,6 @@ class Report(Record):
     """The upload is in low precision already, so it was compared only with itself, widened to fp32."""
     tradeoffs: list[Tradeoff] = []
     """Where no repair holds: the best that each cost buys, the cheapest first."""
+    name: str | None = None
+    labels: dict[str, str] = {}
+    """As the audit was given them."""

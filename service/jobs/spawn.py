@@ -1,0 +1,35 @@
+"""Starts `child`. It imports nothing heavy, so the child can load the engine while its parent starts up."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+Child = subprocess.Popen[bytes]
+Task = Literal["audit", "rewrite", "devices"]
+
+# Page faults on fresh tensors take a fifth of a large audit. glibc reads this only as a process starts.
+_LARGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
+
+@contextmanager
+def spawned(
+    task: Task, folder: Path, environment: Mapping[str, str] = os.environ, *, background: bool = False
+) -> Iterator[Child]:
+    """A child that waits for its request. `folder` takes its temporary files."""
+    arguments = [task, str(os.getpid()), "background" if background else "foreground"]
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "halfcheck.service.jobs.child", *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**_LARGE_PAGES, **environment, "TMPDIR": str(folder)},
+        # A shell's `<(...)` is a descriptor of the command, which a foreground child must be able to name.
+        close_fds=background,
+    ) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
