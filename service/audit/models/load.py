@@ -23,6 +23,7 @@ from halfcheck.service.audit.models.prepare.opsets import check_opsets, check_re
 from halfcheck.service.audit.models.prepare.order import sort_nodes
 from halfcheck.service.audit.models.recognize import is_zip, recognize
 from halfcheck.service.audit.models.types.inference import typed_model
+from halfcheck.service.audit.models.types.mistyped import Mistyped, mend_ports
 from halfcheck.service.audit.models.weights import Weights
 from halfcheck.service.audit.report import ModelInfo
 
@@ -37,6 +38,10 @@ class LoadedModel:
     info: ModelInfo
     notes: list[str]
     """What was adjusted while reading."""
+    file: Path
+    """The model as it was given. One from a zip archive lasts as long as `opened` holds the archive open."""
+    mistyped: list[Mistyped]
+    """Why ONNX Runtime refuses the file as it is. All of it is mended in `model`."""
 
 
 def load_model(path: str | PathLike[str]) -> LoadedModel:
@@ -56,12 +61,14 @@ def load_model(path: str | PathLike[str]) -> LoadedModel:
             notes = check_opsets(proto)
             weights = Weights(file)
             weights.embed_sparse(proto)
+            mistyped = mend_ports(proto)
             notes += prepare(proto)
             tensors = weights.take(proto)
             notes += sort_nodes(proto)
-            model, type_notes = typed_model(proto, tensors)
-            check_relabelled(model, declared_opset)
-            return LoadedModel(model, describe(model, printable(file.name), node_count), notes + type_notes)
+            model, mended, type_notes = typed_model(proto, tensors)
+            check_relabelled(model, declared_opset, {each.node for each in mended})
+            info = describe(model, printable(file.name), node_count)
+            return LoadedModel(model, info, notes + type_notes, file, mistyped + mended)
         except (LookupError, TypeError, ValueError, ir.serde.SerdeError) as error:
             # Protobuf accepts any field left out, and any bytes in a name.
             raise UnusableInputError(f"{shown(file)} is damaged: it breaks the ONNX format.") from error

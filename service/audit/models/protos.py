@@ -6,6 +6,8 @@ import onnx
 
 Body = onnx.GraphProto | onnx.FunctionProto
 
+FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
+
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]

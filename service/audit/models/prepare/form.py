@@ -14,6 +14,7 @@ from halfcheck.rewrites.provenance import ORIGIN_KEY
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
 from halfcheck.service.audit.models import limits
 from halfcheck.service.audit.models.protos import (
+    FIRST_IR_WITH_CONSTANT_INITIALIZERS,
     UniqueNames,
     all_graphs,
     all_nodes,
@@ -24,7 +25,6 @@ from halfcheck.service.audit.models.protos import (
 )
 
 _LITERAL_TYPES = {"float": np.float32, "int": np.int64, "string": object}
-_FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
 
 
 def prepare(model: onnx.ModelProto) -> list[str]:
@@ -36,9 +36,9 @@ def prepare(model: onnx.ModelProto) -> list[str]:
     notes = _name_nodes(nodes, node_names)
     for graph in graphs:
         _densify_initializers(graph)
-        if model.ir_version < _FIRST_IR_WITH_CONSTANT_INITIALIZERS:
+        if model.ir_version < FIRST_IR_WITH_CONSTANT_INITIALIZERS:
             _drop_initializer_inputs(graph)
-    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_CONSTANT_INITIALIZERS)
+    model.ir_version = max(model.ir_version, FIRST_IR_WITH_CONSTANT_INITIALIZERS)
 
     names = UniqueNames(name for graph in graphs for name in defined_values(graph))
     _rename_values(model.graph, {}, names)

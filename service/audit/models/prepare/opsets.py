@@ -100,13 +100,13 @@ def _runnable_opset(
     return newest
 
 
-def check_relabelled(model: ir.Model, declared_opset: int) -> None:
+def check_relabelled(model: ir.Model, declared_opset: int, mistyped: set[str]) -> None:
     """Once types are known: refuse a node that needs what its op gained after the opset that is run."""
     opset = model.opset_imports[""]
     for (op_type, version), needs_nothing_new in _WIDENED.items():
         if opset < version <= declared_opset:
             nodes = (node for node in model.graph.all_nodes() if (node.domain, node.op_type) == ("", op_type))
-            if not all(needs_nothing_new(node.inputs) for node in nodes):
+            if not all(node.name not in mistyped and needs_nothing_new(node.inputs) for node in nodes):
                 raise _too_new(f"opset {declared_opset}", opset, op_type)
 
 

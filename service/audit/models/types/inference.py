@@ -11,6 +11,8 @@ from halfcheck.rewrites.structure.walk import bodies
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.models.describe import declared_shape, shape_text
 from halfcheck.service.audit.models.protos import all_graphs
+from halfcheck.service.audit.models.types.mending import mend_types
+from halfcheck.service.audit.models.types.mistyped import Mistyped
 from halfcheck.service.audit.models.types.reshapes import hint_reshapes
 from halfcheck.service.audit.models.types.signatures import type_outputs
 from halfcheck.service.audit.models.types.symbolic import infer_symbolically
@@ -28,19 +30,26 @@ _NEED_RANK = {
 }
 
 
-def typed_model(proto: onnx.ModelProto, tensors: dict[str, ir.TensorProtocol]) -> tuple[ir.Model, list[str]]:
-    """`tensors` holds the data of every initializer. Returns the model and notes."""
+def typed_model(
+    proto: onnx.ModelProto, tensors: dict[str, ir.TensorProtocol]
+) -> tuple[ir.Model, list[Mistyped], list[str]]:
+    """`tensors` holds the data of every initializer. Returns the model, what was mended in it, and notes."""
     _check_inputs(proto.graph)
     declared = _take_declarations(proto)
-    inferred, problem = _infer_with_onnx(proto)
-    if hint_reshapes(inferred, proto):
-        inferred, problem = _infer_with_onnx(proto)
-    model = ir.from_proto(inferred)
+    model, problem = _infer_with_onnx(proto)
+    needs_more = _first_unknown(model) is not None
+    dtypes = {name: type_.tensor_type.elem_type for name, type_ in declared.items()}
+    mistyped = mend_types(model, {name: ir.DataType(dtype) for name, dtype in dtypes.items() if dtype})
+    if mistyped:
+        # Inference gives up at some mistyped nodes, and the shapes after them are still unknown.
+        proto = ir.to_proto(model)
+        _take_declarations(proto)
+        model, problem = _infer_with_onnx(proto)
     for graph in model.graphs():
         for name, value in graph.initializers.items():
             value.const_value = tensors[name]
 
-    if _first_unknown(model):
+    if needs_more:
         problem = infer_symbolically(model) or problem
         _type_the_rest(model.graph, declared, model.opset_imports)
     notes = _restore_outputs(model, declared)
@@ -49,7 +58,7 @@ def typed_model(proto: onnx.ModelProto, tensors: dict[str, ir.TensorProtocol]) -
         notes.append(
             f"Shapes are unknown from node '{node.name}' on, so some rewrites do not apply: {reason}."
         )
-    return model, notes
+    return model, mistyped, notes
 
 
 def _check_inputs(graph: onnx.GraphProto) -> None:
@@ -97,16 +106,15 @@ def _take_declarations(proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     return declared
 
 
-def _infer_with_onnx(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, str | None]:
+def _infer_with_onnx(proto: onnx.ModelProto) -> tuple[ir.Model, str | None]:
     """The model with shapes, or as it was and why. Most nodes that onnx misjudges, it only passes over."""
-    problem = None
-    # Following shape values through the graph fails as a whole on one bad index, even in a dead branch.
-    for follow_values in (True, False):
-        try:
-            return onnx.shape_inference.infer_shapes(proto, data_prop=follow_values), None
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError) as error:
-            problem = str(error)
-    return proto, problem
+    try:
+        inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True)
+        if hint_reshapes(inferred, proto):
+            inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError) as error:
+        return ir.from_proto(proto), str(error)
+    return ir.from_proto(inferred), None
 
 
 def _first_unknown(model: ir.Model) -> ir.Node | None:
