@@ -14,12 +14,16 @@ inputs:
     description: The model that decides the result, `original` or `fixed`.
   tolerance:
     description: Largest relative L2 error of an output.
+  min-confidence:
+    description: Fail below `weak`, `tested` or `proved`. `tested` needs real samples in `inputs`.
   policy:
     description: A TOML gate policy. By default, halfcheck.toml or [tool.halfcheck].
   baseline:
     description: An earlier JSON report. Only regressions fail.
   fixed:
     description: Where to write the fixed model.
+  name:
+    description: Groups the audits of one model on a server. Each audit is labelled with its commit.
   arguments:
     description: More options of `halfcheck audit`, one argument a line, such as `--dim=batch=2`.
   server:
@@ -37,6 +41,9 @@ outputs:
   verdict:
     description: "`safe`, `repaired` or `unsafe`; empty if the audit did not run."
     value: ${{ steps.audit.outputs.verdict }}
+  confidence:
+    description: "`weak`, `tested` or `proved`, of the model that the gate judged."
+    value: ${{ steps.audit.outputs.confidence }}
   exit-status:
     description: 0 the gate passed, 1 it failed, 2 unusable input, 3 the audit could not run.
     value: ${{ steps.audit.outputs.exit-status }}
@@ -69,6 +76,8 @@ runs:
         INPUT_INPUTS: ${{ inputs.inputs }}
         INPUT_GATE: ${{ inputs.gate }}
         INPUT_TOLERANCE: ${{ inputs.tolerance }}
+        INPUT_MIN_CONFIDENCE: ${{ inputs.min-confidence }}
+        INPUT_NAME: ${{ inputs.name }}
         INPUT_POLICY: ${{ inputs.policy }}
         INPUT_BASELINE: ${{ inputs.baseline }}
         INPUT_FIXED: ${{ inputs.fixed }}
@@ -84,6 +93,9 @@ runs:
           "--sarif=$out/report.sarif" "--markdown=$out/summary.md"
           ${INPUT_GATE:+"--gate=$INPUT_GATE"}
           ${INPUT_TOLERANCE:+"--tolerance=$INPUT_TOLERANCE"}
+          ${INPUT_MIN_CONFIDENCE:+"--min-confidence=$INPUT_MIN_CONFIDENCE"}
+          ${INPUT_NAME:+"--name=$INPUT_NAME"}
+          ${GITHUB_SHA:+"--label=commit=$GITHUB_SHA"}
           ${INPUT_POLICY:+"--policy=$INPUT_POLICY"}
           ${INPUT_BASELINE:+"--baseline=$INPUT_BASELINE"}
           ${INPUT_FIXED:+"--fixed=$INPUT_FIXED"}
@@ -102,7 +114,10 @@ runs:
         echo "exit-status=$status" >> "$GITHUB_OUTPUT"
         if ((status <= 1)); then
           cat "$out/summary.md" >> "$GITHUB_STEP_SUMMARY"
-          "$bin/python" -c 'import json, sys; print("verdict=" + json.load(sys.stdin.buffer)["verdict"])' \
-            < "$out/report.json" >> "$GITHUB_OUTPUT"
+          "$bin/python" - "$out/report.sarif" >> "$GITHUB_OUTPUT" <<'PYTHON'
+        import json, sys
+        facts = json.load(open(sys.argv[1], "rb"))["runs"][0]["properties"]
+        print(f"verdict={facts['verdict']}\nconfidence={facts['confidence'] or ''}")
+        PYTHON
         fi
         exit "$status"

@@ -48,3 +48,4 @@ jobs:
           model: example/model.onnx
           inputs: example/inputs.npz
           gate: fixed
+          min-confidence: tested

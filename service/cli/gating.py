@@ -8,7 +8,7 @@ import click
 
 from halfcheck.service.audit.report import Report
 from halfcheck.service.cli.files import STANDARD_OUTPUT, find_policy, read_report, read_text
-from halfcheck.service.formats import junit, markdown, sarif
+from halfcheck.service.formats import block_list, junit, markdown, sarif
 from halfcheck.service.formats.terminal import print_report
 from halfcheck.service.gate import GateResult, Policy, evaluate
 from halfcheck.service.outputs import write_files
@@ -37,7 +37,7 @@ class Gating:
         self.baseline = read_report(baseline) if baseline else None
         self.inputs = [path for path in (self._policy_path, baseline) if path]
         self._formats = {name: path for name, path in formats.items() if path}
-        self.outputs = {f"--{name}": path for name, path in self._formats.items()}
+        self.outputs = {f"--{name.replace('_', '-')}": path for name, path in self._formats.items()}
         self._verbose = verbose
 
     def conclude(self, report: Report, model_path: Path | None = None, fixed_path: Path | None = None) -> int:
@@ -69,6 +69,8 @@ def _render(name: str, report: Report, result: GateResult, model_path: Path | No
             return junit.render(report, result)
         case "sarif":
             return sarif.render(report, result, _from_here(model_path) if model_path else None)
+        case "block_list":
+            return block_list.render(report, result)
         case "markdown":
             return markdown.render(report, result)
     from halfcheck.service.dashboard import render_html

@@ -24,6 +24,7 @@ FORMATS = {
     "junit": "the gate's checks as JUnit XML",
     "sarif": "the findings as SARIF 2.1.0",
     "markdown": "a summary for a pull request",
+    "block-list": "the plan's nodes as a JSON list, for another converter to keep in fp32",
 }
 _LONGEST_WAIT_S = 2_000_000  # poll() counts milliseconds in 32 bits
 

@@ -3,7 +3,8 @@
 from xml.etree import ElementTree
 
 from halfcheck.service.audit.report import Report
-from halfcheck.service.formats.wording import printable
+from halfcheck.service.formats.confidence import Standing, caveats, qualified, verdict_confidence
+from halfcheck.service.formats.wording import audit_facts, printable
 from halfcheck.service.gate import GateResult
 
 
@@ -25,8 +26,10 @@ def render(report: Report, result: GateResult) -> str:
         timestamp=report.created_at.strftime("%Y-%m-%dT%H:%M:%S"),
     )
     properties = ElementTree.SubElement(suite, "properties")
-    for name, value in [("verdict", report.verdict), ("gate", result.gate), ("precision", report.precision)]:
-        ElementTree.SubElement(properties, "property", name=name, value=value)
+    facts = {"verdict": report.verdict, "gate": result.gate, "precision": report.precision}
+    for name, value in {**audit_facts(report), **facts, "confidence": result.confidence}.items():
+        if value:
+            ElementTree.SubElement(properties, "property", name=printable(name), value=printable(value))
 
     for check in result.checks:
         case = ElementTree.SubElement(
@@ -46,7 +49,9 @@ def render(report: Report, result: GateResult) -> str:
     risks = [
         f"warning at {each.node}: {each.message}" for each in report.findings if each.severity == "warning"
     ]
-    lines = [result.summary, report.summary, report.basis, *risks, *result.notes]
+    verdict = f"{qualified(report.verdict, verdict_confidence(report))}: {report.summary}"
+    lines = [result.summary, verdict, report.basis, *Standing.of(report).proof_sentences()]
+    lines += [*caveats(report), *risks, *result.notes]
     ElementTree.SubElement(suite, "system-out").text = "\n".join(map(printable, lines))
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True).decode() + "\n"  # type: ignore[no-any-return]

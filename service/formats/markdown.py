@@ -6,13 +6,24 @@ from collections.abc import Sequence
 from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.figures import count
 from halfcheck.service.audit.report.findings import Finding
+from halfcheck.service.audit.report.repair import Rewrite
 from halfcheck.service.audit.report.runs import Run
-from halfcheck.service.formats.wording import describe_fixed, evidence_of, printable, result_of
+from halfcheck.service.formats.confidence import SELF_COMPARED, Standing, qualified, verdict_confidence
+from halfcheck.service.formats.wording import (
+    audit_facts,
+    describe_fixed,
+    describe_latencies,
+    describe_price,
+    describe_tradeoff,
+    evidence_of,
+    printable,
+    result_of,
+)
 from halfcheck.service.gate import GateCheck, GateResult
 
 # A comment holds 65,536 characters.
 _MOST_ITEMS = 12
-_MOST_CHARACTERS = 10_000
+_MOST_CHARACTERS = 7_000
 _RUNS_HEADER = "| Graph | Device | Relative L2 error | Unintended CPU fallbacks | Evidence |\n|-|-|-|-|-|\n"
 _PLAIN_WORD = re.compile(r"\(?([^\W_]+([-'][^\W_]+)*|-?[\d.,]+(e[-+]?\d+|x|%)?)\)?[.,:;]?")
 
@@ -28,15 +39,18 @@ def render(report: Report, result: GateResult) -> str:
         for check in sorted(result.checks, key=lambda check: check.status != "failed")
         if check.excuse or (check.status == "failed" and check.subject != "finding")
     ]
-    changes = [
-        f"{_code(each.rule)}{f' at {_nodes(each.nodes)}' if each.nodes else ''}: {_text(each.reason)}"
-        for each in report.rewrites
-        if each.status == "kept"
-    ]
+    outcome = (
+        qualified("passed", "weak" if result.confidence == "weak" else None) if result.passed else "failed"
+    )
+    verdict = qualified(report.verdict, verdict_confidence(report))
+    standing = Standing.of(report)
     blocks = [
-        f"## Halfcheck {'passed' if result.passed else 'failed'}: {_code(report.model.name)}",
+        f"## Halfcheck {outcome}: {_code(report.model.name)}",
+        " ".join(_code(f"{key}={value}") for key, value in audit_facts(report).items()),
         _text(result.summary),
-        f"**Verdict: {report.verdict}.** {_text(report.summary)} {_text(report.basis)}",
+        f"**Verdict: {verdict}.** {_text(report.summary)} {_text(report.basis)}",
+        SELF_COMPARED if report.self_compared else "",
+        *_section(standing.heading, [f"- {item}" for item in _confidence(standing, report.domain)]),
         *_section("Gate checks", [f"- {item}" for item in [*checks, *map(_text, result.notes)]]),
         *_section("Root causes", findings["error"]),
         *_section("Risks", findings["warning"]),
@@ -45,12 +59,31 @@ def render(report: Report, result: GateResult) -> str:
             [_run(run) for run in report.runs if run.precision == report.precision],
             _RUNS_HEADER,
         ),
-        *_section("Changes", [f"- {change}" for change in changes]),
+        *_section("Changes", [_change(each) for each in report.rewrites if each.status == "kept"]),
+        *_section(
+            "No repair holds. The best for each cost (simulated)",
+            [f"- {describe_tradeoff(each, report.precision)}" for each in report.tradeoffs],
+        ),
+        *_section("Notes", [f"- {_text(note)}" for note in report.notes]),
     ]
-    if report.fixed:
-        state = "verified" if report.fixed.verified else "NOT verified"
-        blocks.append(f"**Fixed model {state}:** {describe_fixed(report.fixed)}")
-    return "\n\n".join(blocks) + "\n"
+    if fixed := report.fixed:
+        state = qualified("verified", fixed.confidence) if fixed.verified else "NOT verified"
+        price = describe_price(fixed.price) if fixed.price else ""
+        blocks.append(f"**Fixed model {state}:** {describe_fixed(fixed, report.precision)} {price}".strip())
+    blocks += map(_text, describe_latencies(report))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _confidence(standing: Standing, domain: Sequence[str]) -> list[str]:
+    doubts = [f"{_text(each.reason)} **To raise it:** {_text(each.remedy)}" for each in standing.doubts]
+    covered = [f"Domain: {'; '.join(domain)}."] if domain and standing.proofs else []
+    return [*doubts, *map(_text, [*standing.proof_sentences(), *covered, *standing.gap_sentences()[:3]])]
+
+
+def _change(rewrite: Rewrite) -> str:
+    where = f" at {_nodes(rewrite.nodes)}" if rewrite.nodes else ""
+    against = f", against {_text(rewrite.protects)}" if rewrite.protects else ""
+    return f"- {_code(rewrite.rule)}{where}{against}: {_text(rewrite.reason)}"
 
 
 def _section(title: str, items: list[str], header: str = "") -> list[str]:

@@ -9,11 +9,13 @@ from typing import Any
 from urllib.parse import quote
 
 from halfcheck.service.audit.report import Report
-from halfcheck.service.formats.wording import first_of, printable
+from halfcheck.service.formats.confidence import Standing, caveats
+from halfcheck.service.formats.wording import audit_facts, first_of, printable
 from halfcheck.service.gate import GateCheck, GateResult
 from halfcheck.service.gate.demands import finding_name
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+_WEAK = "weak_evidence"
 
 
 @dataclass(frozen=True)
@@ -30,17 +32,22 @@ class _Problem:
 def render(report: Report, result: GateResult, model_path: str | None = None) -> str:
     """`model_path` is the model's path in its repository, with forward slashes; a report lacks it."""
     uri = quote(model_path or report.model.name)
-    problems = list(_problems(report, result))
+    found = list(_problems(report, result))
+    # GitHub ignores `suppressions` and would open an alert, so what is excused is no result.
+    problems = [each for each in found if not (each.check and each.check.excuse)]
+    remarks = [
+        *caveats(report),
+        *(
+            f"{each.name} is {each.check.status}: {each.check.excuse}"
+            for each in found
+            if each.check and each.check.excuse
+        ),
+        *result.notes,
+    ]
     driver = {
         "name": "Halfcheck",
         "version": report.halfcheck_version,
-        "rules": [
-            {
-                "id": rule,
-                "shortDescription": {"text": f"{rule.replace('_', ' ').capitalize()} in half precision"},
-            }
-            for rule in dict.fromkeys(problem.rule for problem in problems)
-        ],
+        "rules": [_rule(rule) for rule in dict.fromkeys(problem.rule for problem in problems)],
     }
     results = []
     seen: Counter[str] = Counter()
@@ -50,7 +57,22 @@ def render(report: Report, result: GateResult, model_path: str | None = None) ->
     run = {
         "tool": {"driver": driver},
         "results": results,
-        "properties": {"verdict": report.verdict, "basis": report.basis, "gatePassed": result.passed},
+        "invocations": [
+            {
+                "executionSuccessful": True,
+                "toolExecutionNotifications": [
+                    {"level": "note", "message": {"text": _literal(each)}} for each in remarks
+                ],
+            }
+        ],
+        "properties": {
+            "verdict": report.verdict,
+            "confidence": result.confidence,
+            "basis": report.basis,
+            "proofs": Standing.of(report).proof_sentences(),
+            "gatePassed": result.passed,
+            "labels": audit_facts(report),
+        },
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=1) + "\n"
 
@@ -73,6 +95,31 @@ def _problems(report: Report, result: GateResult) -> Iterator[_Problem]:
         if check.subject != "finding" and check.status != "passed":
             message = f"{check.name}: {check.message}"
             yield _Problem(f"{check.subject}_check", check.name, "warning", message, check.nodes, check)
+    if result.confidence == "weak":
+        advice = [f"{doubt.reason} {doubt.remedy}" for doubt in Standing.of(report).doubts]
+        yield _Problem(_WEAK, _WEAK, "warning", " ".join(["The evidence is weak.", *advice]), [], None)
+
+
+def _rule(rule: str) -> dict[str, Any]:
+    title = rule.replace("_", " ").capitalize()
+    if rule == _WEAK:
+        meaning = "The audit could not show that its result holds beyond the inputs that it ran."
+        advice = "The message says what is missing. Most often it is real samples, given with --inputs."
+    elif rule.endswith("_check"):
+        meaning = f"The model does not meet a demand of the gate ({rule.removesuffix('_check')})."
+        advice = "Mend the findings behind it, or change the demand in the policy (halfcheck.toml)."
+    else:
+        meaning = f"At the nodes that the message names, Halfcheck found: {title.lower()}."
+        advice = (
+            "The message gives the figures and the remedy. `halfcheck audit --fixed OUT.onnx` writes a "
+            f'mended model. To accept an error, waive kind = "{rule}" in the policy (halfcheck.toml).'
+        )
+    return {
+        "id": rule,
+        "shortDescription": {"text": f"{title} in half precision"},
+        "fullDescription": {"text": meaning},
+        "help": {"text": advice},
+    }
 
 
 def _result(problem: _Problem, uri: str, occurrence: int) -> dict[str, Any]:
@@ -93,8 +140,6 @@ def _result(problem: _Problem, uri: str, occurrence: int) -> dict[str, Any]:
     }
     if problem.evidence:
         result["properties"] = {"evidence": problem.evidence}
-    if problem.check and problem.check.excuse:
-        result["suppressions"] = [{"kind": "external", "justification": problem.check.excuse}]
     return result
 
 

@@ -15,8 +15,13 @@ from halfcheck.service.audit.report.figures import count
 from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.report.placement import NodePlacement
 from halfcheck.service.audit.report.runs import Run
+from halfcheck.service.formats.confidence import SELF_COMPARED, Standing, qualified, verdict_confidence
 from halfcheck.service.formats.wording import (
+    audit_facts,
     describe_fixed,
+    describe_latencies,
+    describe_price,
+    describe_tradeoff,
     evidence_of,
     figure,
     first_of,
@@ -27,7 +32,7 @@ from halfcheck.service.gate import GateResult
 
 SCREEN_LINES = 40
 WIDTH = 100
-_GOOD, _BAD, _RISKY = "green", "red", "yellow"
+_GOOD, _BAD, _RISKY, _WEAK = "green", "red", "yellow", "magenta"
 _VERDICT_COLOURS = {"safe": _GOOD, "repaired": _RISKY, "unsafe": _BAD}
 _SEVERITY_COLOURS = {"error": _BAD, "warning": _RISKY, "info": None}
 # An entry is its heading, which names a node and is never wrapped or cut, then the lines that explain it.
@@ -97,7 +102,13 @@ class _Summary:
         notes = _Section("Notes", [self.wrap(note, 2, 4) for note in report.notes], "note")
         checks = _Section("Gate checks", self.gate_checks(), "check")
 
-        sections = [errors, warnings, infos, runs, placement, changes, refusals, stress, notes, checks]
+        standing = Standing.of(report)
+        confidence = _Section(standing.heading, self.confidence(standing), "line")
+        points = [self.wrap(describe_tradeoff(each, report.precision), 2, 4) for each in report.tradeoffs]
+        tradeoffs = _Section("No repair holds. The best for each cost (simulated)", points, "point")
+
+        sections = [errors, warnings, infos, confidence, runs, placement, changes, tradeoffs]
+        sections += [refusals, stress, notes, checks]
         if not self.verbose:
             sections = [each for each in sections if not any(each is it for it in (infos, refusals, stress))]
         head, tail = self.head(), self.tail()
@@ -106,11 +117,12 @@ class _Summary:
         # In order of what a reader needs: (section, how many entries, whole or only the heading).
         everything = max(len(each.entries) for each in sections)
         wishes = [
-            *[(errors, 1, True), (runs, 7, False), (checks, 2, True), (errors, 5, False)],
+            *[(errors, 1, True), (confidence, 1, True), (runs, 7, False), (checks, 2, True)],
+            *[(errors, 5, False), (confidence, 3, True), (tradeoffs, 4, True), (notes, 1, True)],
             *[(placement, 2, False), (changes, 2, False), (warnings, 1, False), (errors, 3, True)],
             *[(errors, everything, False), (errors, everything, True), (placement, 4, True)],
             *[(changes, 4, False), (warnings, 3, False), (warnings, 2, True), (runs, everything, True)],
-            *[(checks, 5, True), (notes, 2, True), (changes, 3, True)],
+            *[(checks, 5, True), (confidence, 5, True), (notes, 3, True), (changes, 3, True)],
         ]
         if self.verbose:
             wishes = [(each, everything, True) for each in sections]
@@ -147,10 +159,14 @@ class _Summary:
         report, model = self.report, self.report.model
         facts = [count(model.node_count, "node"), f"stored in {model.stored_precision}"]
         facts += [f"tolerance {report.tolerance:g}", f"audited in {report.duration_s:.1f} s"]
+        confidence = verdict_confidence(report)
+        colour = _WEAK if confidence == "weak" else _VERDICT_COLOURS[report.verdict]
+        given = ", ".join(f"{key}={value}" for key, value in audit_facts(report).items())
         return [
             f"{printable(model.name)}: {', '.join(facts)}",
-            *self.labelled(report.verdict.upper(), _VERDICT_COLOURS[report.verdict], report.summary),
-            *self.wrap(report.basis, 2),
+            *self.wrap(given, 2)[: None if self.verbose else 1],
+            *self.labelled(qualified(report.verdict.upper(), confidence), colour, report.summary),
+            *self.wrap(f"{report.basis} {SELF_COMPARED}" if report.self_compared else report.basis, 2),
             "",
         ]
 
@@ -165,7 +181,10 @@ class _Summary:
             also = ", ".join(count(number, noun) for number, noun in left_out if number)
             lines += self.wrap(f"{f'Not shown: {also}. ' if also else ''}--verbose shows everything.", 0)
         if gate := self.gate:
-            lines += self.labelled(*(("PASS", _GOOD) if gate.passed else ("FAIL", _BAD)), gate.summary)
+            label, colour = ("PASS", _GOOD) if gate.passed else ("FAIL", _BAD)
+            if gate.passed and gate.confidence == "weak":
+                label, colour = qualified(label, "weak"), _WEAK
+            lines += self.labelled(label, colour, gate.summary)
             if self.policy_path:
                 lines.append(f"  Policy: {printable(str(self.policy_path))}")
             if not gate.passed and gate.gate == "original" and self.report.verdict == "repaired":
@@ -177,7 +196,15 @@ class _Summary:
         lines: list[str] = []
         if fixed:
             state, colour = ("verified", _GOOD) if fixed.verified else ("NOT verified", _BAD)
-            lines = self.labelled(f"Fixed model {state}:", colour, describe_fixed(fixed))
+            if fixed.verified and fixed.confidence == "weak":
+                state, colour = qualified(state, "weak"), _WEAK
+            lines = self.labelled(
+                f"Fixed model {state}:", colour, describe_fixed(fixed, self.report.precision)
+            )
+            prices = [describe_price(fixed.price)] if fixed.price else []
+            lines += [
+                line for each in prices + describe_latencies(self.report) for line in self.wrap(each, 2)
+            ]
             checks = fixed.checks if self.verbose else [each for each in fixed.checks if not each.passed][:2]
             for check in checks:
                 lines += self.wrap(
@@ -194,6 +221,16 @@ class _Summary:
             lines.append("  To save it, audit with --fixed OUT.onnx")
         return lines
 
+    def confidence(self, standing: Standing) -> list[Entry]:
+        entries = [
+            [*self.wrap(each.reason, 2, 4), *self.wrap(f"To raise it: {each.remedy}")]
+            for each in standing.doubts
+        ]
+        sentences = standing.proof_sentences()
+        if self.verbose:
+            sentences += [*standing.gap_sentences(), *(f"Domain: {phrase}" for phrase in self.report.domain)]
+        return entries + [self.wrap(sentence, 2, 4) for sentence in sentences]
+
     def finding(self, finding: Finding) -> Entry:
         others = [node for node in finding.nodes if node != finding.node]
         node = click.style(printable(finding.node), fg=_SEVERITY_COLOURS[finding.severity], bold=True)
@@ -204,6 +241,12 @@ class _Summary:
             entry += self.wrap(f"Remedy: {finding.remedy}")
         if self.verbose:
             entry += [f"    also {printable(other)}" for other in others]
+            entry += [
+                f"    {each.share:.0%} of the error from {printable(first_of(each.nodes))}"
+                for each in finding.sources
+            ]
+            if finding.command and finding.reproducer:
+                entry.append(f"    Reproduce in {finding.reproducer}: {printable(finding.command)}")
         return entry
 
     def runs(self) -> list[Entry]:
@@ -277,10 +320,15 @@ class _Summary:
             if rewrite.status != status:
                 continue
             heading = rewrite.rule + (f" at {first_of(rewrite.nodes)}" if rewrite.nodes else "")
-            if rewrite.error_before is not None and rewrite.error_after is not None:
-                heading += f": error {figure(rewrite.error_before)} -> {figure(rewrite.error_after)}"
+            if rewrite.protects:
+                heading += f", against {rewrite.protects}"
             entry = [f"  {printable(heading)}", *self.wrap(" ".join([rewrite.reason, *rewrite.warnings]))]
             if self.verbose:
+                if rewrite.error_before is not None and rewrite.error_after is not None:
+                    before, after = figure(rewrite.error_before), figure(rewrite.error_after)
+                    entry.append(
+                        f"    Error at these nodes, not at the outputs: {before} before, {after} after"
+                    )
                 entry += [f"    also {printable(node)}" for node in rewrite.nodes[1:]]
             entries.append(entry)
         return entries

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from halfcheck.service.audit.report import figures
-from halfcheck.service.audit.report.repair import FixedModel
+from halfcheck.service.audit.report import Report, figures
+from halfcheck.service.audit.report.repair import FixedModel, Price, Tradeoff
 from halfcheck.service.audit.report.runs import Run, StressResult
 
 
@@ -38,9 +38,51 @@ def result_of(run: Run | StressResult) -> str:
     return f"{figure(run.error)} {'ok' if run.passed else 'FAIL'}"
 
 
-def describe_fixed(fixed: FixedModel) -> str:
+def describe_fixed(fixed: FixedModel, precision: str) -> str:
     parts = [f"error {figure(fixed.error)} (simulated)"]
     if fixed.matmul_count:
-        parts.append(f"{fixed.fp16_matmul_count:,} of {fixed.matmul_count:,} MatMul/Conv in fp16")
+        parts.append(f"{fixed.fp16_matmul_count:,} of {fixed.matmul_count:,} MatMul/Conv in {precision}")
     parts.append(f"{figures.count(len(fixed.fp32_nodes), 'node')} in fp32")
     return ", ".join(parts) + "."
+
+
+def describe_price(price: Price) -> str:
+    return (
+        f"Estimated time {price.cost_against_fp32:.2f}x fp32, {price.cost_against_plain:.2f}x the plain "
+        f"conversion; size {price.size_against_fp32:.2f}x fp32; "
+        f"{figures.count(price.casts_added, 'Cast')} added."
+    )
+
+
+def describe_tradeoff(point: Tradeoff, precision: str) -> str:
+    passes = (
+        f"passes at tolerance {figure(point.tolerance)}"
+        if math.isfinite(point.tolerance)
+        else "passes at no tolerance"
+    )
+    return (
+        f"Error {figure(point.error)}, {passes}: {point.fp16_flop_share:.0%} of FLOPs in {precision}, "
+        f"estimated time {point.cost_against_fp32:.2f}x fp32"
+    )
+
+
+def describe_latencies(report: Report) -> list[str]:
+    """One sentence for each GPU that was timed."""
+    times: dict[str, list[str]] = {}
+    for run in report.runs:
+        if run.latency_ms is not None and run.hardware:
+            model = (
+                "fixed"
+                if run.graph == "rewritten"
+                else "plain"
+                if run.precision == report.precision
+                else "original"
+            )
+            where = f"{run.device} ({run.adapter})" if run.adapter else run.device
+            times.setdefault(where, []).append(f"{model} {run.precision} {figures.number(run.latency_ms)} ms")
+    return [f"Measured on {where}: {', '.join(each)}." for where, each in times.items()]
+
+
+def audit_facts(report: Report) -> dict[str, str]:
+    """The name and the labels that the audit was given."""
+    return ({"name": report.name} if report.name else {}) | report.labels

@@ -64,6 +64,7 @@ def test_the_gitlab_example_writes_the_report_that_it_declares():
     Path("models/samples").mkdir(parents=True)
     Path("models/encoder.onnx").touch()
     options = cli.halfcheck.get_command(None, "audit").make_context("audit", command[2:]).params
+    assert options["min_confidence"] == "tested"
     assert options["junit"] == Path(job["artifacts"]["reports"]["junit"])
 
 
@@ -81,13 +82,18 @@ def test_the_actions_script_audits_and_reports(example, tmp_path):
         "INPUT_INPUTS": f"{example[1]}\n\n",
         "INPUT_ARGUMENTS": "--seed=3\n--fixed=a fixed.onnx",
         "INPUT_REPORT_DIR": "reports",
+        "INPUT_MIN_CONFIDENCE": "tested",
+        "GITHUB_SHA": "1a2b",
         "RUNNER_TEMP": str(tmp_path),
         "GITHUB_OUTPUT": "outputs",
         "GITHUB_STEP_SUMMARY": "summary",
     }
     result = subprocess.run(["bash", "-eo", "pipefail", "-c", step["run"]], env=os.environ | environment)
     assert result.returncode == 1
-    assert Path("outputs").read_text() == "exit-status=1\nverdict=repaired\n"
+    report = json.loads(Path("reports/report.json").read_text())
+    outputs = f"exit-status=1\nverdict=repaired\nconfidence={report['confidence'] or ''}\n"
+    assert Path("outputs").read_text() == outputs
+    assert 'name="confidence">' in Path("reports/junit.xml").read_text()
     assert "/norm/Pow" in Path("summary").read_text()
     assert Path("a fixed.onnx").exists()
 

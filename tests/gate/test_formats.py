@@ -7,8 +7,9 @@ import jsonschema
 import pytest
 from markdown_it import MarkdownIt
 
-from halfcheck.service.audit.report.repair import Rewrite
-from halfcheck.service.formats import junit, markdown, sarif
+from halfcheck.service.audit.report.confidence import Doubt, Proof, ProofGap
+from halfcheck.service.audit.report.repair import Price, Rewrite, Tradeoff
+from halfcheck.service.formats import block_list, junit, markdown, sarif
 from halfcheck.service.formats.terminal import print_report
 from halfcheck.service.gate import Policy, evaluate
 from tests.gate.reports import finding, fixed, overflowing, repaired, report, run
@@ -17,13 +18,24 @@ from tests.support import require
 SARIF_SCHEMA = Path(__file__).parents[2] / ".tools/lint/sarif-2.1.0-rtm.5.json"
 ODD_NAME = "[red]`a` | <b>x</b> ![i](u) **c** @all {0} \x1b[2J\x00\n# h \u202e\uffff"
 WAIVED = Policy(waivers=[{"node": "square", "reason": "Known upstream."}])
+PRICE = Price(casts_added=4, cost_against_fp32=0.55, cost_against_plain=1.02, size_against_fp32=0.5)
 
 
 def odd():
     findings = [finding(ODD_NAME, message=f"{ODD_NAME} overflows.", remedy=f"Keep {ODD_NAME} in fp32.")]
     runs = run(math.inf), run(1.0, device="cuda", adapter=ODD_NAME, on_cpu={ODD_NAME: "LRN"})
-    rewrites = [Rewrite(rule="pow2_div", nodes=[ODD_NAME], status="kept", reason=ODD_NAME)]
-    return report(*runs, findings=findings, rewrites=rewrites, name=ODD_NAME, notes=[ODD_NAME])
+    rewrites = [Rewrite(rule="pow2_div", nodes=[ODD_NAME], status="kept", reason=ODD_NAME, protects=ODD_NAME)]
+    gap = ProofGap(nodes=[ODD_NAME], op_type=ODD_NAME, reason=ODD_NAME)
+    doubted = {
+        "confidence": "weak",
+        "doubts": [Doubt(reason=ODD_NAME, remedy=ODD_NAME)],
+        "domain": [ODD_NAME],
+    }
+    doubted["proof"] = Proof(holds=False, statement=ODD_NAME, tensor_share=0, gaps=[gap])
+    judged = report(
+        *runs, findings=findings, rewrites=rewrites, name=ODD_NAME, notes=[ODD_NAME], verdict="safe"
+    )
+    return judged.model_copy(update=doubted | {"name": ODD_NAME, "labels": {ODD_NAME: ODD_NAME}})
 
 
 def huge():
@@ -45,7 +57,12 @@ def huge():
         ],
         rewrites=[Rewrite(rule="r", nodes=names(i), status="kept", reason=sentence) for i in range(50)],
         notes=[sentence] * 20,
-        fixed=fixed(verified=False),
+        fixed=fixed(verified=False).model_copy(update={"price": PRICE}),
+        confidence="weak",
+        doubts=[Doubt(reason=f"{number} {sentence}", remedy=sentence) for number in range(20)],
+        tradeoffs=[Tradeoff(error=0.1, tolerance=0.2, cost_against_fp32=0.7, fp16_flop_share=0.8)] * 20,
+        labels={str(number) * 90: "x" * 200 for number in range(20)},
+        self_compared=True,
     )
 
 
@@ -113,6 +130,72 @@ def test_a_waivers_reason_reaches_every_format(capsys):
     for module in (junit, sarif, markdown):
         assert "Known upstream." in module.render(overflowing(), result)
     assert "Known upstream." in printed(capsys, overflowing(), WAIVED)
+
+
+def test_sarif_opens_no_alert_for_what_is_excused_and_explains_each_rule():
+    for policy, baseline in (WAIVED, None), (Policy(), overflowing()):
+        log = sarif.render(overflowing(), evaluate(overflowing(), policy, baseline))
+        assert json.loads(log)["runs"][0]["results"] == []
+    rules = json.loads(rendered(sarif, odd()))["runs"][0]["tool"]["driver"]["rules"]
+    assert len(rules) == 3 and all(rule["fullDescription"]["text"] and rule["help"]["text"] for rule in rules)
+
+
+def everywhere(capsys, judged, **policy):
+    texts = [rendered(module, judged, **policy) for module in (junit, sarif, markdown)]
+    return [" ".join(text.split()) for text in (*texts, printed(capsys, judged, Policy(**policy)))]
+
+
+def test_what_was_skipped_or_assumed_is_in_every_format(capsys):
+    judged = report(
+        run(0.001), notes=["Skipped the second file."], self_compared=True, labels={"commit": "1a2b"}
+    )
+    for text in everywhere(capsys, judged):
+        assert "Skipped the second file." in text and "only with itself" in text and "1a2b" in text
+
+
+@pytest.mark.parametrize("gate", ["original", "fixed"])
+def test_a_weak_pass_looks_different_and_says_what_would_raise_it(capsys, gate):
+    weak = {"confidence": "weak", "doubts": [Doubt(reason="Inputs were generated.", remedy="Give samples.")]}
+    judged = report(run(0.001), **weak)
+    if gate == "fixed":
+        judged = repaired().model_copy(
+            update={"fixed": fixed().model_copy(update=weak), "confidence": "tested"}
+        )
+    texts = in_junit, in_sarif, in_markdown, on_screen = everywhere(capsys, judged, gate=gate)
+    assert all("Inputs were generated." in text and "Give samples." in text for text in texts)
+    assert f"{judged.verdict} (weak)" in in_junit and '"ruleId": "weak_evidence"' in in_sarif
+    assert in_markdown.startswith("## Halfcheck passed (weak)")
+    assert f"{judged.verdict.upper()} (weak)" in on_screen and "PASS (weak)" in on_screen
+
+
+def test_a_proof_and_a_price_are_shown(capsys):
+    proof = Proof(holds=True, statement="It cannot overflow for any input in the domain.", tensor_share=1)
+    proved = fixed().model_copy(update={"confidence": "proved", "proof": proof, "price": PRICE})
+    texts = everywhere(capsys, repaired().model_copy(update={"fixed": proved}), gate="fixed")
+    assert all(proof.statement in text for text in texts)
+    assert all("0.55x fp32" in text and "4 Casts" in text for text in texts[2:])
+
+
+def test_only_a_gpus_time_is_shown(capsys):
+    times = [run(0.001, device=name, hardware=name == "cuda", latency_ms=1.5) for name in ("cuda", "webgpu")]
+    text = printed(capsys, report(run(0.001), *times, fixed=fixed()))
+    assert "Measured on cuda: plain fp16 1.5 ms" in text and "Measured on webgpu" not in text
+
+
+def test_a_change_says_what_it_protects_against_and_no_error_that_misleads(capsys):
+    change = Rewrite(rule="safe_mask", nodes=["m"], status="kept", reason="R.", protects="an infinite mask")
+    change.error_before, change.error_after = math.inf, 0
+    text = printed(capsys, report(run(0.001), rewrites=[change]))
+    assert "safe_mask at m, against an infinite mask" in text and "inf ->" not in text
+
+
+def test_the_block_list_has_each_node_that_the_plan_keeps_or_changes():
+    rewrites = [
+        Rewrite(rule="r", nodes=[status, "square"], status=status, reason="")
+        for status in ("kept", "refused")
+    ]
+    judged = repaired().model_copy(update={"rewrites": rewrites})
+    assert json.loads(rendered(block_list, judged)) == ["square", "kept"]
 
 
 def test_a_name_stays_text_in_markdown():

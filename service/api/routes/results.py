@@ -22,7 +22,7 @@ from halfcheck.service.storage.records import Audit
 
 router = APIRouter(prefix="/audits/{id}", tags=["results"], responses=declared("not_found", "wrong_state"))
 
-Format = Literal["json", "html", "junit", "sarif", "markdown"]
+Format = Literal["json", "html", "junit", "sarif", "markdown", "block-list"]
 
 # The media type and the file suffix of each format but JSON.
 _FORMATS = {
@@ -30,6 +30,7 @@ _FORMATS = {
     "junit": ("application/xml", "junit.xml"),
     "sarif": ("application/sarif+json", "sarif"),
     "markdown": ("text/markdown", "md"),
+    "block-list": ("application/json", "block-list.json"),
 }
 
 
@@ -37,7 +38,9 @@ def _content(*media_types: str) -> dict[int | str, dict[str, Any]]:
     return {200: {"content": {media_type: {} for media_type in media_types}}}
 
 
-_ANY_FORMAT = _content(*(media_type for media_type, _ in _FORMATS.values()))
+_ANY_FORMAT = _content(
+    *(media_type for media_type, _ in _FORMATS.values() if media_type != "application/json")
+)
 
 
 @router.get("/report", response_model=Report, responses=_ANY_FORMAT)
@@ -120,7 +123,7 @@ def _rendered(format: str, report: Report, gate: GateResult) -> Response:
     if format == "html":
         text = render_html(report)
     else:
-        text = import_module(f"halfcheck.service.formats.{format}").render(report, gate)
+        text = import_module(f"halfcheck.service.formats.{format.replace('-', '_')}").render(report, gate)
     name = f"{PurePosixPath(report.model.name).stem}.halfcheck.{suffix}"
     return Response(text, media_type=media_type, headers=attachment(name))
 
