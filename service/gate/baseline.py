@@ -1,5 +1,6 @@
 """Tells a failure that an earlier report has too from one that is new or worse."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from halfcheck.service.audit.report import Report
@@ -9,6 +10,8 @@ from halfcheck.service.gate.policy import Policy
 
 # Rounding differs a little between machines, so an old failure may grow this much and stay known.
 BASELINE_SLACK = 1.1
+# Values at the very limit come and go, so a count of them may grow more.
+_OVERFLOW_SLACK = 2
 
 _Key = tuple[str, str | None, str | None, str]
 
@@ -23,6 +26,7 @@ class Baseline:
             if not outcome.held and outcome.badness is not None
             for key in _keys(outcome, outcome.device)
         }
+        self._overflowed = _overflowed(report), _overflowed(baseline)
         # A sample is known by its values, or failing that by its name.
         by_digest = {sample.digest: sample.name for sample in baseline.samples if sample.digest}
         self._earlier_name = {
@@ -41,6 +45,10 @@ class Baseline:
             return "The baseline does not have this failure."
         if new:
             return f"Not excused at {new[0]}" + (f" and {len(new) - 1} more." if new[1:] else ".")
+        now, before = self._overflowed
+        for node in outcome.nodes if outcome.subject == "finding" else ():
+            if now[node] > before[node] * _OVERFLOW_SLACK > 0 and not is_waived(node):
+                return f"{now[node]:,} values overflow at {node}, and {before[node]:,} in the baseline."
         for earlier in (self._failures[key] for key in keys if key in self._failures):
             if by_sample := self._sample_regression(outcome, earlier):
                 return by_sample
@@ -75,6 +83,15 @@ def _keys(outcome: Outcome, device: str | None) -> list[_Key]:
     return [
         (outcome.subject, outcome.kind, device, name) for name in by_node or [outcome.output or outcome.name]
     ]
+
+
+def _overflowed(report: Report) -> Counter[str]:
+    """By node. An output that is infinite already cannot show that there are more."""
+    counts: Counter[str] = Counter()
+    for tensor in report.tensors:
+        if tensor.graph == "original":
+            counts[tensor.node] += tensor.overflowed
+    return counts
 
 
 def _is_worse(now: Badness, before: Badness) -> bool:

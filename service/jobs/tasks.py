@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from halfcheck.service import audit as engine
-from halfcheck.service.gate import Policy, evaluate
 
 Send = Callable[[str, Any], None]
 
@@ -17,6 +16,7 @@ def audit(request: dict[str, Any], send: Send) -> dict[str, Any]:
     Path(request["report"]).write_text(report.model_dump_json(), encoding="utf-8")
     if "policy" not in request:
         return {}
+    from halfcheck.service.gate import Policy, evaluate
     from halfcheck.service.storage.records import headline
 
     passed = evaluate(report, Policy.model_validate(request["policy"])).passed

@@ -166,6 +166,16 @@ def test_a_baseline_is_compared_sample_by_sample(now, before, regression):
     assert (regression or "") in check.message
 
 
+@pytest.mark.parametrize(("count", "expected"), [(1, True), (2, True), (2549, False)])
+def test_an_overflow_that_grows_is_a_regression_though_the_output_cannot_get_worse(count, expected):
+    def with_overflows(count):
+        return overflowing(
+            "a", error=math.inf, tensors=[tensor("a", 0.5).model_copy(update={"overflowed": count})]
+        )
+
+    assert passes(with_overflows(count), with_overflows(1)) is expected
+
+
 def test_a_baseline_without_samples_still_works_and_says_what_it_lacks():
     result = evaluate(by_sample(a=1.0, b=0.9), Policy(), report(run(1.0)))
     assert result.passed and "renew it" in result.notes[0]
