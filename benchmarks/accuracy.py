@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.models import NAMES, SAMPLE_FILES
-from halfcheck.gpu.formats import FP16
+from halfcheck.gpu.interpreter.schedule import Schedule
 from halfcheck.gpu.providers.cpu import run_file
-from halfcheck.gpu.simulation.program import Simulator
+from halfcheck.gpu.simulation.program import Program
 from halfcheck.service.audit import AuditOptions, audit
 from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.models.load import load_model
@@ -31,12 +31,12 @@ def score(path: Path, tests: list[Test]) -> list[str]:
     if not path.exists():
         return ["no model"] * 3
     model = load_model(path).model
-    simulator, standard = Simulator(model), metrics.Standard(FP16, 1e-2, {})
+    program = Program(Schedule(model))
     outputs = metrics.worst(
-        [standard.compare(expected, simulator.attempt(feeds)) for feeds, expected in tests]
+        [metrics.Judge().assess(expected, program.attempt(feeds)) for feeds, expected in tests]
     )
     matmuls = shares.matmuls(model)
-    share = f"{sum(map(shares.in_fp16, matmuls))} of {len(matmuls)}"
+    share = f"{sum(map(shares.in_half, matmuls))} of {len(matmuls)}"
     if any(output.shape != output.reference_shape for output in outputs):
         return ["length changes", "", share]
     if any(output.new_non_finite for output in outputs):

@@ -18,7 +18,7 @@ from halfcheck.gpu.placement.traced import traced_layout
 from halfcheck.gpu.providers import PROVIDERS
 from halfcheck.gpu.providers.process import DeviceProcess
 from halfcheck.gpu.simulation import fusions
-from halfcheck.rewrites.convert import to_fp16
+from halfcheck.rewrites.convert import to_half
 from halfcheck.service.audit.models.load import load_model
 
 HEADER = "| Model | Nodes | Agree | Of those that run | Copies: real, predicted | Fused norms: likewise |"
@@ -29,7 +29,7 @@ def fate(site: Site) -> str:
 
 
 def row(process: DeviceProcess, path: Path) -> str:
-    provider, model = process.provider, to_fp16(load_model(path).model)
+    provider, model = process.provider, to_half(load_model(path).model)
     table, execution = (
         load_table(provider.name, provider.title),
         process.run(model, [], half=True, traced=True),

@@ -22,8 +22,8 @@ from halfcheck.gpu.runtime import RunError
 from halfcheck.service.audit import AuditOptions, HalfcheckError, audit
 from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.models.load import load_model
+from halfcheck.service.audit.models.original import original_of
 from halfcheck.service.audit.models.save import save_model
-from halfcheck.service.audit.subject import Subject
 
 PASSED, OUT_OF_SCOPE, REFUSED, FAILED = "passed", "not run by ONNX Runtime", "refused clearly", "FAILED"
 
@@ -65,19 +65,20 @@ def try_case(case: TestCase, folder: Path, *, whole_audit: bool = False) -> tupl
 
 def _convert_and_simulate(path: Path, feeds: dict[str, Any], expected: dict[str, Any]) -> tuple[str, str]:
     # ONNX Runtime rounds the outputs of an fp16 model, where the reference does not.
-    standard = metrics.Standard(FP16, 5e-3, {})
-    subject = Subject(load_model(path), standard, seed=0)
+    judge = metrics.Judge(tolerance=5e-3)
+    original = original_of(load_model(path), FP16, seed=0)
+    converter = original.converted.converter
     try:
-        reference = subject.simulator.reference(feeds)
+        reference = original.converted.program.unrounded().run(feeds)
     except RunError as error:
         return REFUSED, str(error)
     converted = path.with_name("fp16.onnx")
-    save_model(subject.convert(subject.wide), converted)
+    save_model(converter.convert(original.reference.model).model, converted)
     onnx.checker.check_model(converted, full_check=True)
     run_file(converted, feeds)
-    subject.simulator_of(load_model(converted).model).run(feeds)
-    if subject.arrived_in_fp32 and not may_be_random(subject.op_types.values()):
-        outputs = standard.compare(expected, reference)
+    converter.program(load_model(converted).model).run(feeds)
+    if original.arrived_in_fp32 and not may_be_random(original.names.op_types.values()):
+        outputs = judge.assess(expected, reference)
         if not metrics.passed(outputs):
             return (
                 FAILED,

@@ -1,4 +1,4 @@
-"""Compares the simulator's WebGPU profile with the real provider, on fp16 models that hold when simulated.
+"""Compares the program's WebGPU profile with the real provider, on fp16 models that hold when simulated.
 
     python -m benchmarks.webgpu_profile FOLDER/NAME...     # each with model.onnx and plan.npz
 
@@ -11,12 +11,13 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from halfcheck.gpu.formats import FP16
+from halfcheck.gpu.interpreter.schedule import Schedule
 from halfcheck.gpu.providers import PROVIDERS
-from halfcheck.gpu.simulation.devices import device_profile
-from halfcheck.gpu.simulation.program import IDEAL, Simulator, run_reference
+from halfcheck.gpu.simulation.arithmetic import IDEAL
+from halfcheck.gpu.simulation.devices import ARITHMETICS
+from halfcheck.gpu.simulation.program import Program, run_reference
 from halfcheck.service.audit import AuditOptions, audit
-from halfcheck.service.audit.compare.metrics import Standard, largest_error
+from halfcheck.service.audit.compare.metrics import Judge, largest_error
 from halfcheck.service.audit.devices.target import MeasuredTarget
 from halfcheck.service.audit.inputs.samples import load_samples
 from halfcheck.service.audit.models.load import load_model
@@ -27,16 +28,16 @@ def row(webgpu: MeasuredTarget, folder: Path, fixed: Path) -> str:
     audit(path, AuditOptions(inputs=inputs, devices=["none"], fixed=fixed))
     original, model = load_model(path).model, load_model(fixed).model
     feeds = load_samples(inputs, original)[0][0].feeds
-    judge = Standard(FP16, 0.01, {}).judge([run_reference(original, feeds)])
-    simulator = Simulator(model)
-    simulator.run(feeds)
+    expected = run_reference(original, feeds)
+    program = Program(Schedule(model))
+    program.run(feeds)
     outputs, seconds = [], []
-    for profile in (IDEAL, device_profile("webgpu", model)):
+    for arithmetic in (IDEAL, ARITHMETICS["webgpu"]):
         start = time.perf_counter()
-        outputs.append(simulator.run(feeds, profile))
+        outputs.append(program.on(arithmetic).run(feeds))
         seconds.append(time.perf_counter() - start)
     real = webgpu.run(model, [feeds], "fp16", placed=False)
-    errors = [f"{largest_error(judge([each])):.1e}" for each in outputs + real.outputs]
+    errors = [f"{largest_error(Judge().assess(expected, each)):.1e}" for each in outputs + real.outputs]
     cells = [folder.name, *errors, *filter(None, [real.error]), f"{seconds[1] / seconds[0]:.0f}x"]
     return f"| {' | '.join(cells)} |"
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -23,6 +22,7 @@ _FLOAT32_FRACTION_BITS = 23
 @dataclass(frozen=True)
 class Format:
     name: str
+    dtype: ir.DataType
     largest: float
     smallest_normal: float
     fraction_bits: int
@@ -45,7 +45,14 @@ class Format:
         if self.name == "fp16" and values.size >= _VECTOR_CAST_FROM:
             return _cast(values, (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT))
         with np.errstate(all="ignore"):
-            return values.astype(np.float16 if self.name == "fp16" else ml_dtypes.bfloat16).astype(np.float32)
+            return values.astype(self.dtype.numpy()).astype(np.float32)
+
+    def narrow(self, values: Array) -> Array:
+        """`values` in this format's own type: the same bits as numpy's cast, but several times faster."""
+        if self.name == "fp16" and values.dtype == np.float32 and values.size >= _VECTOR_CAST_FROM:
+            return _cast(values, (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16))
+        with np.errstate(over="ignore"):
+            return values.astype(self.dtype.numpy())
 
     def round_digits(self, values: Array) -> Array:
         """Round as if the exponent had no limits, which tells lost digits apart from lost range."""
@@ -61,11 +68,14 @@ class Format:
         return rounded
 
 
-FP16 = Format("fp16", largest=65504.0, smallest_normal=2.0**-14, fraction_bits=10)
-BF16 = Format("bf16", largest=(2 - 2.0**-7) * 2.0**127, smallest_normal=2.0**-126, fraction_bits=7)
+FP16 = Format("fp16", ir.DataType.FLOAT16, largest=65504.0, smallest_normal=2.0**-14, fraction_bits=10)
+BF16 = Format(
+    "bf16", ir.DataType.BFLOAT16, largest=(2 - 2.0**-7) * 2.0**127, smallest_normal=2.0**-126, fraction_bits=7
+)
 FORMATS = {"fp16": FP16, "bf16": BF16}
+FORMAT_OF_TYPE = {each.dtype: each for each in FORMATS.values()}
 
-HALF_TYPES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
+HALF_TYPES = frozenset(FORMAT_OF_TYPE)
 # Types that numpy or the CPU kernels lack. Their values travel as float32, which holds them exactly.
 CARRIED_TYPES = HALF_TYPES | {
     dtype
@@ -88,11 +98,6 @@ def carried(value: Any) -> Any:
     if array.dtype.kind == "S":
         return np.char.decode(array.astype(np.bytes_)).astype(object)
     return array.astype(np.float32) if array.dtype in _CARRIED_DTYPES else array
-
-
-def to_float16(values: Array) -> Array:
-    """`values.astype(float16)` for a float32 array, several times faster on a large one."""
-    return _cast(values, (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16))
 
 
 def _cast(values: Array, types: tuple[int, ...]) -> Array:

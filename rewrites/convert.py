@@ -1,4 +1,4 @@
-"""Converts an fp32 model to fp16.
+"""Converts an fp32 model to half precision.
 
 Each node is given one float type. A Cast appears only where a value's type is not the one that its reader
 takes, so neighbouring fp32 nodes pass values with no fp16 round trip.
@@ -13,7 +13,7 @@ import onnx_ir as ir
 from halfcheck.rewrites.builder import KEEP_FP32_KEY
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.provenance import inherit_origin
-from halfcheck.rewrites.retype import FLOAT, FLOAT16, retype_attributes, retyped
+from halfcheck.rewrites.retype import FLOAT, FLOAT16, Narrow, retype_attributes, retyped
 from halfcheck.rewrites.structure.walk import bodies, is_constant
 
 HalfSlots = tuple[Sequence[bool], Sequence[bool]]
@@ -35,20 +35,22 @@ _CONTROL_OPS = frozenset({"If", "Loop", "Scan"})
 _FP32_INPUTS = {("Resize", 1)}
 
 
-def to_fp16(
+def to_half(
     model: ir.Model,
     keep_fp32: Collection[str] = (),
     *,
+    half: ir.DataType = FLOAT16,
     port_types: Mapping[str, ir.DataType] | None = None,
     signatures: RuntimeSlots | None = None,
+    narrow: Narrow | None = None,
 ) -> ir.Model:
-    """A copy of a prepared fp32 model with every float tensor in fp16 where its op allows.
+    """A copy of a prepared fp32 model with every float tensor in `half` where its op allows half precision.
 
     Nodes named in `keep_fp32` stay as they are. Inputs and outputs keep their names, and their types
     unless `port_types` gives others. `signatures` describes ops that ONNX itself does not define.
     """
     converted = model.clone()
-    _Conversion(converted, keep_fp32, signatures or {}).convert_main(port_types or {})
+    _Conversion(converted, keep_fp32, half, signatures or {}, narrow).convert_main(port_types or {})
     return converted
 
 
@@ -69,7 +71,16 @@ def _is_float(value: ir.Value | None) -> bool:
 
 
 class _Conversion:
-    def __init__(self, model: ir.Model, keep_fp32: Collection[str], signatures: RuntimeSlots) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        keep_fp32: Collection[str],
+        half: ir.DataType,
+        signatures: RuntimeSlots,
+        narrow: Narrow | None,
+    ) -> None:
+        self._half = half
+        self._narrow = narrow
         self._model = model
         self._keep_fp32 = keep_fp32
         self._signatures = signatures
@@ -98,7 +109,7 @@ class _Conversion:
         inputs_allow, outputs_allow = self._half_slots(node)
 
         def slot_type(allow: Sequence[bool], position: int) -> ir.DataType:
-            return FLOAT16 if allow and allow[min(position, len(allow) - 1)] else FLOAT
+            return self._half if allow and allow[min(position, len(allow) - 1)] else FLOAT
 
         for position, value in enumerate(node.inputs):
             # A Cast to fp32 or fp16 reads any type, so it takes a computed input as it comes.
@@ -109,8 +120,8 @@ class _Conversion:
             if _is_float(value):
                 _set_type(value, slot_type(outputs_allow, position))
         own_type = slot_type(outputs_allow, 0)
-        if own_type == FLOAT16 and _is_float(node.outputs[0]):
-            _ask_for_fp16_output(node)
+        if own_type == self._half and _is_float(node.outputs[0]):
+            _ask_for_output_in(own_type, node)
         for body in bodies(node):
             for value in filter(_is_float, body.inputs):
                 _set_type(value, own_type)
@@ -147,7 +158,9 @@ class _Conversion:
             if is_constant(value):
                 assert value.graph is not None and value.const_value is not None
                 copy = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
-                copy.const_value = retyped(value.const_value, dtype)
+                copy.const_value = retyped(
+                    value.const_value, dtype, self._narrow if dtype == self._half else None
+                )
                 value.graph.initializers.add(copy)
             else:
                 cast = self._cast(value, dtype, name, node)
@@ -217,7 +230,7 @@ def _set_type(value: ir.Value, dtype: ir.DataType) -> None:
         value.const_value = retyped(value.const_value, dtype)
 
 
-def _ask_for_fp16_output(node: ir.Node) -> None:
+def _ask_for_output_in(half: ir.DataType, node: ir.Node) -> None:
     if node.op_type == "ConstantOfShape" and "value" not in node.attributes:
         node.attributes["value"] = ir.AttrTensor("value", ir.tensor([0.0], dtype=FLOAT))
-    retype_attributes(node, (FLOAT,), FLOAT16)
+    retype_attributes(node, (FLOAT,), half)

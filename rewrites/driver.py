@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from halfcheck.rewrites.builder import RULE_KEY, Builder
 from halfcheck.rewrites.names import Names
-from halfcheck.rewrites.rule import FIRST_IR_WITH_CONSTANTS, Context, Proposal, Refusal, Rule, take_over
+from halfcheck.rewrites.rule import Context, Proposal, Refusal, Rule, take_over
 from halfcheck.rewrites.rules.patterns.values import operands
+from halfcheck.rewrites.structure.cut import FIRST_IR_WITH_CONSTANTS
 from halfcheck.rewrites.structure.walk import bodies
 
 __all__ = ["Proposal", "Refusal", "apply", "apply_everywhere", "propose"]

@@ -3,21 +3,12 @@
 f(a, b) + c  =  2^-(i+j) * (f(2^i * a, 2^j * b) + 2^(i+j) * c)
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 import onnx_ir as ir
 
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.provenance import inherit_origin
 from halfcheck.rewrites.structure.walk import BILINEAR_OPS, float_inputs, is_constant
-
-
-@dataclass(frozen=True)
-class Rescaled:
-    before: list[ir.Node]
-    """The multiplications of operands. Weights are scaled in place and need none."""
-    after: ir.Node | None
 
 
 def can_rescale(node: ir.Node) -> bool:
@@ -28,8 +19,11 @@ def can_rescale(node: ir.Node) -> bool:
     )
 
 
-def rescale(node: ir.Node, exponents: tuple[int, int], names: Names) -> Rescaled:
-    """Scale the operands of an fp32 node in place. The result that its readers see keeps its name."""
+def rescale(node: ir.Node, exponents: tuple[int, int], names: Names) -> list[ir.Node]:
+    """Scale the operands of an fp32 node in place. The result that its readers see keeps its name.
+
+    Returns the added multiplications. Weights are scaled in place and need none.
+    """
     graph = node.graph
     assert graph is not None
     total = sum(exponents)
@@ -46,7 +40,7 @@ def rescale(node: ir.Node, exponents: tuple[int, int], names: Names) -> Rescaled
             graph.insert_before(node, before[-1])
             node.replace_input_with(position, before[-1].outputs[0])
     if total == 0:
-        return Rescaled(before, None)
+        return before
     result = node.outputs[0]
     after = _multiply(node, result, -total, "unscale", names)
     restored = after.outputs[0]
@@ -54,7 +48,7 @@ def rescale(node: ir.Node, exponents: tuple[int, int], names: Names) -> Rescaled
     result.replace_all_uses_with(restored, replace_graph_outputs=True)
     after.replace_input_with(0, result)
     result.name, restored.name = names.fresh(f"{result.name}_scaled"), result.name
-    return Rescaled(before, after)
+    return [*before, after]
 
 
 def _scaled_weight(weight: ir.Value, exponent: int, names: Names) -> ir.Value:

@@ -1,29 +1,42 @@
 """Changes the float type of tensors and attributes, and widens a whole model to fp32."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 FLOAT = ir.DataType.FLOAT
 FLOAT16 = ir.DataType.FLOAT16
 
-# The simulator reads a converted tensor's source from this key of its `meta`.
-_EXACT_KEY = "exact"
-_HALF_TYPES = (FLOAT16, ir.DataType.BFLOAT16)
+HALF_TYPES = (FLOAT16, ir.DataType.BFLOAT16)
+
+Narrow = Callable[[NDArray[Any]], NDArray[Any]]
+"""A quicker way than numpy's to round an array to one type."""
+
+_SOURCE_KEY = "halfcheck.source"
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
-def retyped(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
+def source_of(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """The tensor that `retyped` made this one from, or else itself."""
+    source: ir.TensorProtocol = tensor.meta.get(_SOURCE_KEY, tensor)
+    return source
+
+
+def retyped(tensor: ir.TensorProtocol, dtype: ir.DataType, narrow: Narrow | None = None) -> ir.TensorProtocol:
     """`tensor` rounded, never clamped, to `dtype`. Nothing is computed or held until it is read."""
-    source: ir.TensorProtocol = tensor.meta.get(_EXACT_KEY, tensor)
+    source = source_of(tensor)
     if source.dtype == dtype:
         return source
 
     def convert() -> ir.TensorProtocol:
         with np.errstate(over="ignore"):
-            return ir.Tensor(source.numpy().astype(dtype.numpy()))
+            return ir.Tensor(narrow(source.numpy()) if narrow else source.numpy().astype(dtype.numpy()))
 
     converted = ir.LazyTensor(convert, dtype, ir.Shape(source.shape.numpy()), name=tensor.name)
-    converted.meta[_EXACT_KEY] = source
+    converted.meta[_SOURCE_KEY] = source
     return converted
 
 
@@ -46,15 +59,15 @@ def all_values(model: ir.Model) -> list[ir.Value]:
 
 def widen(model: ir.Model) -> ir.Model:
     """A copy with every fp16 and bf16 tensor in fp32, the inputs and outputs too."""
-    wide = model.clone()
-    for value in all_values(wide):
-        if value.type is not None and value.dtype in _HALF_TYPES:
+    widened = model.clone()
+    for value in all_values(widened):
+        if value.type is not None and value.dtype in HALF_TYPES:
             value.type = _widened(value.type)
             if value.const_value is not None:
                 value.const_value = retyped(value.const_value, FLOAT)
-    for node in wide.graph.all_nodes():
-        retype_attributes(node, _HALF_TYPES, FLOAT)
-    return wide
+    for node in widened.graph.all_nodes():
+        retype_attributes(node, HALF_TYPES, FLOAT)
+    return widened
 
 
 def _widened(kind: ir.TypeProtocol) -> ir.TypeProtocol:

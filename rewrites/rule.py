@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import onnx_ir as ir
 
 from halfcheck.rewrites.builder import Builder, initializer
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.rules.patterns.values import array, is_foldable, operands
-
-# Earlier versions want every initializer to be an input too.
-FIRST_IR_WITH_CONSTANTS = 4
+from halfcheck.rewrites.structure.cut import cut_out
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,21 @@ class Refusal:
     reason: str
 
 
+class Purpose(Enum):
+    """Tells the planner when a rule is worth applying."""
+
+    ACCURACY = auto()
+    """Where it measurably lowers the error of nodes at risk."""
+    NORM_RANGE = auto()
+    """The same, and it leaves a norm that no input can overflow."""
+    MASK = auto()
+    """Always: a mask constant is a fault whether or not the samples are padded."""
+    ANGLE = auto()
+    """Also where it lets an angle stay in fp32 with no fp32 MatMul."""
+    PLACEMENT = auto()
+    """Where a target lacks the op. It trades that for ones that more providers run."""
+
+
 @dataclass(frozen=True)
 class Rule:
     name: str
@@ -52,8 +66,7 @@ class Rule:
     match: Callable[[ir.Node, Context], Match | Refusal | None] = field(repr=False)
     exact: bool = True
     """Whether the change is an identity in exact arithmetic."""
-    lowers: bool = False
-    """Whether it serves placement, by trading an op for ones that more providers run."""
+    purpose: Purpose = Purpose.ACCURACY
 
 
 class Proposal:
@@ -65,28 +78,33 @@ class Proposal:
         self.root = match.root
         self.warnings = list(match.warnings)
         self.nodes, self.inputs = _extent(match)
-        self._opset = model.opset_imports[""]
-        self._ir_version = max(model.ir_version, FIRST_IR_WITH_CONSTANTS)
+        self._model = model
 
     def before(self) -> ir.Model:
         """The matched nodes as a model, whose inputs have the names of `inputs`."""
-        site = _Site(self.inputs, self._opset, self._ir_version)
-        for node in self.nodes:
-            site.copy(node)
-        site.graph.outputs.append(site.stand_in(self.root.outputs[0]))
-        return site.model
+        read = dict.fromkeys(value for node in self.nodes for value in operands(node))
+        constants = {value: array(value) for value in read if value.producer() and is_foldable(value)}
+        return cut_out(self._model, self.nodes, self.inputs, self.root.outputs[:1], constants)
 
     def after(self) -> ir.Model:
         """The replacement as a model, with the inputs and the output of `before`."""
-        site = _Site(self.inputs, self._opset, self._ir_version)
-        builder = Builder(self.root, self.rule.name, self._opset, Names(site.model), site.stand_in)
+        site = self.before()
+        values = ir.convenience.create_value_mapping(site.graph)
+
+        def stand_in(value: ir.Value) -> ir.Value:
+            name = value.name or ""
+            if name not in values:
+                values[name] = initializer(name, ir.tensor(array(value)))
+                site.graph.register_initializer(values[name])
+            return values[name]
+
+        builder = Builder(self.root, self.rule.name, site.opset_imports[""], Names(site), stand_in)
         result = self.match.build(builder)
         take_over(result, self.root.outputs[0])
         for value in builder.initializers:
             site.graph.register_initializer(value)
         site.graph.extend(builder.nodes)
-        site.graph.outputs.append(result)
-        return site.model
+        return cut_out(site, builder.nodes, site.graph.inputs, [result])
 
 
 def take_over(new: ir.Value, old: ir.Value) -> None:
@@ -118,40 +136,3 @@ def _extent(match: Match) -> tuple[list[ir.Node], list[ir.Value]]:
         else:
             nodes[pending.pop()] = None
     return list(nodes), list(boundary)
-
-
-class _Site:
-    """A graph of its own, with stand-ins for the values of a model."""
-
-    def __init__(self, inputs: Sequence[ir.Value], opset: int, ir_version: int) -> None:
-        self._stand_ins = {value: _twin(value) for value in inputs}
-        self.graph = ir.Graph(
-            list(self._stand_ins.values()), [], nodes=[], name="site", opset_imports={"": opset}
-        )
-        self.model = ir.Model(self.graph, ir_version=ir_version)
-
-    def stand_in(self, value: ir.Value) -> ir.Value:
-        if value not in self._stand_ins:
-            self._stand_ins[value] = initializer(value.name, ir.tensor(array(value)))
-            self.graph.register_initializer(self._stand_ins[value])
-        return self._stand_ins[value]
-
-    def copy(self, node: ir.Node) -> None:
-        inputs = [None if value is None else self.stand_in(value) for value in node.inputs]
-        outputs = [_twin(value) for value in node.outputs if value.name]
-        self._stand_ins.update(zip(node.outputs, outputs, strict=False))
-        self.graph.append(
-            ir.node(
-                node.op_type,
-                inputs,
-                dict(node.attributes),
-                outputs=outputs,
-                name=node.name,
-                metadata_props=dict(node.metadata_props),
-            )
-        )
-
-
-def _twin(value: ir.Value) -> ir.Value:
-    dtype = None if value.dtype is None else ir.TensorType(value.dtype)
-    return ir.Value(name=value.name, type=dtype, shape=None if value.shape is None else value.shape.copy())

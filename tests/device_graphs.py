@@ -4,8 +4,14 @@ import numpy as np
 from onnx_shape_inference import infer_symbolic_shapes
 
 from halfcheck.gpu.formats import FP16
-from halfcheck.gpu.simulation.program import run_reference
-from halfcheck.service.audit.compare.metrics import Standard
+from halfcheck.gpu.interpreter.schedule import Schedule
+from halfcheck.gpu.simulation.program import Program, run_reference
+from halfcheck.service.audit.compare.comparison import Expectation, worst_outputs
+from halfcheck.service.audit.compare.metrics import Judge
+from halfcheck.service.audit.devices.runs import run_records
+from halfcheck.service.audit.inputs.scenario import Scenario
+from halfcheck.service.audit.models.conversion import Converter
+from halfcheck.service.audit.models.naming import UserNames
 from tests.faults import LAST
 from tests.support import parse
 
@@ -16,8 +22,24 @@ def typed(graph, opset=18, **constants):
     return infer_symbolic_shapes(parse(graph, opset, **constants))
 
 
+def expectations(model, *feeds):
+    return [Expectation(Scenario("s", each), run_reference(model, each), Judge()) for each in feeds]
+
+
 def judge_against(model, *feeds):
-    return Standard(FP16, 0.01, {}).judge([run_reference(model, each) for each in feeds])
+    """A function from each sample's outputs to their worst metrics."""
+    expected = expectations(model, *feeds)
+    return lambda runs: worst_outputs([e.compare_outputs(run) for e, run in zip(expected, runs, strict=True)])
+
+
+def converted(model):
+    return Converter.for_upload(model, FP16, 0).convert(model)
+
+
+def run_on(target, model, *feeds, precision="fp32", reference=None):
+    """The report's record of a graph, as it is typed, on a target."""
+    run = target.compare(Program(Schedule(model)), expectations(reference or model, *feeds), precision)
+    return next(run_records("original", [run], UserNames(model), feeds[0]))
 
 
 def run_of(report, graph, device="webgpu", precision="fp16"):

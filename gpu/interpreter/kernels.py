@@ -20,9 +20,6 @@ from halfcheck.gpu.interpreter.flops import MATMUL_OPS
 from halfcheck.gpu.interpreter.shortcuts import rearranges, shortcut_for
 from halfcheck.gpu.runtime import RunError, cpu_session, plain_message
 
-# A tensor made by converting another keeps its source under this key of its `meta`.
-EXACT_KEY = "exact"
-
 _TYPE_ATTRIBUTES = frozenset(
     {"to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type"}
 )
@@ -32,17 +29,20 @@ _RANKED_OPS = frozenset({"LinearAttention"})
 _IR_VERSION = 10
 
 Runner = Callable[[dict[str, Any]], list[Any]]
+SourceOf = Callable[[ir.TensorProtocol], ir.TensorProtocol]
+"""Gives the tensor that a converted constant was rounded from, so that one graph also serves the fp32 run."""
 
 
-def exact_source(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    source: ir.TensorProtocol = tensor.meta.get(EXACT_KEY, tensor)
-    return source
+def as_stored(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return tensor
 
 
 class Kernel:
     """One node as a function of its inputs, with half-precision types widened to float32."""
 
-    def __init__(self, node: ir.Node, opsets: Mapping[str, int], seed: int) -> None:
+    def __init__(
+        self, node: ir.Node, opsets: Mapping[str, int], seed: int, source_of: SourceOf = as_stored
+    ) -> None:
         self.node = node
         self.refused_by_runtime = False
         """The CPU provider has no kernel for this node, so a stand-in computes it."""
@@ -50,6 +50,7 @@ class Kernel:
         self._shortcut = shortcut_for(node)
         self._opsets = opsets
         self._seed = seed
+        self._source_of = source_of
         self._present: list[tuple[int, str]] = []
         self._runner: Runner | None = None
 
@@ -109,7 +110,9 @@ class Kernel:
             )
 
         attributes = tuple(
-            ir.serde.serialize_attribute(a if node.op_type == "BitCast" else _widened_attribute(a))
+            ir.serde.serialize_attribute(
+                a if node.op_type == "BitCast" else _widened_attribute(a, self._source_of)
+            )
             for a in node.attributes.values()
         )
         serialized = tuple(attribute.SerializeToString() for attribute in attributes)
@@ -126,9 +129,9 @@ def _widened(kind: ir.TypeProtocol) -> ir.TypeProtocol:
     return ir.TensorType(ir.DataType.FLOAT) if kind.dtype in HALF_TYPES else kind
 
 
-def _widened_attribute(attribute: ir.Attr) -> ir.Attr:
+def _widened_attribute(attribute: ir.Attr, source_of: SourceOf) -> ir.Attr:
     if attribute.type == ir.AttributeType.TENSOR and attribute.as_tensor().dtype in HALF_TYPES:
-        return ir.AttrTensor(attribute.name, ir.tensor(carried(exact_source(attribute.as_tensor()).numpy())))
+        return ir.AttrTensor(attribute.name, ir.tensor(carried(source_of(attribute.as_tensor()).numpy())))
     if attribute.name in _TYPE_ATTRIBUTES and attribute.value in HALF_TYPES:
         return ir.AttrInt64(attribute.name, int(ir.DataType.FLOAT))
     return attribute

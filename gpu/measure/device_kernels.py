@@ -15,11 +15,11 @@ import onnx_ir as ir
 from halfcheck.gpu.interpreter import stand_ins
 from halfcheck.gpu.placement import roles
 from halfcheck.gpu.placement.layout import Layout
-from halfcheck.gpu.simulation.program import Simulator
+from halfcheck.gpu.simulation.program import Program
 
 Runner = Callable[[ir.Model, dict[str, Any]], Mapping[str, Any] | None]
 """Runs a graph on a device. None when it could not."""
-Comparison = Callable[[Sequence[ir.Node], ir.Value, Any, Any], None]
+OnResult = Callable[[Sequence[ir.Node], ir.Value, Any, Any], None]
 """Gets the nodes of one kernel, one of their outputs, and its simulated and its device's values."""
 
 _BATCH_BYTES = 256 * 2**20
@@ -34,16 +34,16 @@ class _Call:
 
 
 def compare_kernels(
-    simulator: Simulator, feeds: Mapping[str, Any], layout: Layout, run: Runner, compare: Comparison
+    program: Program, feeds: Mapping[str, Any], layout: Layout, run: Runner, compare: OnResult
 ) -> None:
     """Nodes that the device fuses stay together, so that it can fuse them again."""
-    isolation = _Isolation(simulator.model, layout, run, compare)
-    simulator.run(feeds, observer=isolation.observe)
-    isolation.flush()
+    batches = _Batches(program.model, layout, run, compare)
+    program.run(feeds, batches.observe)
+    batches.flush()
 
 
-class _Isolation:
-    def __init__(self, model: ir.Model, layout: Layout, run: Runner, compare: Comparison) -> None:
+class _Batches:
+    def __init__(self, model: ir.Model, layout: Layout, run: Runner, compare: OnResult) -> None:
         self._model, self._run, self._compare = model, run, compare
         self._constants = roles.constant_nodes(model)
         self._kernel_of = {
@@ -90,48 +90,43 @@ class _Isolation:
 
     def _add(self, graph: ir.Graph, feeds: dict[str, Any], prefix: str, call: _Call) -> dict[ir.Value, str]:
         """Put a copy of the call's nodes into `graph`, and return the names that its results have there."""
-        copies: dict[ir.Value | None, ir.Value | None] = {None: None}
-        results = {}
-        for node in call.nodes:
-            for value in node.inputs:
-                if value is not None and value not in copies:
-                    copies[value] = self._source(graph, feeds, prefix, value, call)
-            outputs = [
-                _twin(value, prefix, call) if value.name else ir.Value(name="") for value in node.outputs
-            ]
-            inputs = [copies[value] for value in node.inputs]
-            attributes, name = list(node.attributes.values()), f"{prefix}{node.name}"
-            graph.append(ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=name))
-            for value, copy in zip(node.outputs, outputs, strict=True):
-                copies[value] = copy
-                if value.is_graph_output() or any(use.node not in call.nodes for use in value.uses()):
-                    graph.outputs.append(copy)
-                    results[value] = copy.name or ""
-        return results
-
-    def _source(
-        self, graph: ir.Graph, feeds: dict[str, Any], prefix: str, value: ir.Value, call: _Call
-    ) -> ir.Value:
-        if roles.is_constant(value):
-            if value.name not in graph.initializers:
-                # Under its own name, which the tensor shares with the graph that it came from.
+        nodes = call.nodes
+        read = dict.fromkeys(v for node in nodes for v in node.inputs if v and not roles.is_constant(v))
+        inputs = [value for value in read if value.producer() not in nodes]
+        written = (value for node in nodes for value in node.outputs)
+        outputs = [v for v in written if v.is_graph_output() or any(n not in nodes for n in v.consumers())]
+        if not outputs:
+            return {}
+        part = ir.convenience.extract(ir.GraphView(inputs, outputs, nodes=nodes), inputs, outputs)
+        sources, results, copies = list(part.inputs), list(part.outputs), list(part)
+        for weight in list(part.initializers.values()):
+            # Under its own name, which the tensor shares with the graph that it came from.
+            if weight.name not in graph.initializers:
                 graph.initializers.add(
-                    ir.Value(name=value.name, const_value=value.const_value, type=value.type)
+                    ir.Value(name=weight.name, const_value=weight.const_value, type=weight.type)
                 )
-            return graph.initializers[value.name or ""]
-        assert value.dtype is not None
-        copy, array = _twin(value, prefix, call), call.values[value].astype(value.dtype.numpy())
-        if value.producer() in self._constants:
-            copy.const_value = ir.tensor(array, name=copy.name)
-            graph.initializers.add(copy)
-        else:
-            graph.inputs.append(copy)
-            feeds[copy.name or ""] = array
-        return copy
-
-
-def _twin(value: ir.Value, prefix: str, call: _Call) -> ir.Value:
-    return ir.Value(name=f"{prefix}{value.name}", type=value.type, shape=ir.Shape(call.values[value].shape))
+            weight.replace_all_uses_with(graph.initializers[weight.name or ""])
+        part.inputs.clear()
+        part.outputs.clear()
+        part.remove(copies)
+        for node in copies:
+            node.name = f"{prefix}{node.name}"
+        for value in (*sources, *(value for node in copies for value in node.outputs if value.name)):
+            value.name = f"{prefix}{value.name}"
+        for copy, value in zip((*sources, *results), (*inputs, *outputs), strict=True):
+            copy.shape = ir.Shape(call.values[value].shape)
+        for copy, value in zip(sources, inputs, strict=True):
+            assert value.dtype is not None
+            array, copy.const_value = call.values[value].astype(value.dtype.numpy()), None
+            if value.producer() in self._constants:
+                copy.const_value = ir.tensor(array, name=copy.name)
+                graph.initializers.add(copy)
+            else:
+                graph.inputs.append(copy)
+                feeds[copy.name or ""] = array
+        graph.extend(copies)
+        graph.outputs.extend(results)
+        return {value: copy.name or "" for value, copy in zip(outputs, results, strict=True)}
 
 
 def _is_tensor(value: ir.Value) -> bool:

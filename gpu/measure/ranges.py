@@ -1,62 +1,55 @@
-"""The size of every float tensor over a few fp32 runs: all that planning a repair needs of a graph."""
+"""How large each float tensor of a graph is: all that planning a repair needs to know of its values."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import Array, carried
+from halfcheck.gpu.formats import carried
+from halfcheck.gpu.interpreter.schedule import subgraphs
 from halfcheck.gpu.interpreter.shortcuts import rearranges
 from halfcheck.gpu.measure import statistics
+from halfcheck.gpu.simulation.program import Feeds, Outputs, Program
 
 
 @dataclass(frozen=True)
 class Size:
     peak: float = 0.0
-    """The largest finite magnitude in any run."""
+    """The largest finite magnitude."""
     typical: float = 0.0
-    """The root mean square, in the run where that is lowest but not zero."""
+    """The root mean square, in the run where that is lowest but not zero. 0 if no run tells."""
 
     def join(self, other: "Size") -> "Size":
         return Size(max(self.peak, other.peak), statistics.least_above_zero(self.typical, other.typical))
 
 
-def size_of(values: Array) -> Size:
-    bounds = statistics.value_range(values)
-    return Size(bounds.peak, statistics.root_mean_square(values, bounds))
+UNBOUNDED = Size(math.inf)
 
 
-class Survey:
-    """An observer for `Simulator.reference`. Values go by name, so it answers for copies of the graph."""
+@dataclass(frozen=True)
+class Ranges:
+    """Tensors go by name, so it answers for copies of the graph. One that it does not know is unbounded."""
 
-    def __init__(self) -> None:
-        self._sizes: dict[str | None, Size] = {}
+    sizes: Mapping[str | None, Size] = field(default_factory=dict)
 
-    def __call__(self, node: ir.Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        source = node.inputs[0] if rearranges(node) else None
-        if source is not None and source.name in self._sizes and _has_kernel(source.producer()):
-            self._sizes[node.outputs[0].name] = self._sizes[source.name]
-            return
-        seen = list(zip(node.outputs, outputs, strict=True))
-        for value, array in zip(node.inputs, inputs, strict=True):
-            # Inputs of a graph or a loop body, and results of control flow, have no kernel to report them.
-            if value is not None and value.const_value is None and not _has_kernel(value.producer()):
-                seen.append((value, array))
-        for value, array in seen:
-            if statistics.is_float_array(array):
-                self.record(value.name, size_of(array))
+    @classmethod
+    def of(cls, sizes: Iterable[tuple[str | None, Size]]) -> "Ranges":
+        joined: dict[str | None, Size] = {}
+        for name, size in sizes:
+            joined[name] = joined[name].join(size) if name in joined else size
+        return cls(joined)
 
-    def record(self, name: str | None, size: Size) -> None:
-        self._sizes[name] = self._sizes.get(name, Size()).join(size)
+    def join(self, other: "Ranges") -> "Ranges":
+        return Ranges.of([*self.sizes.items(), *other.sizes.items()])
 
     def size(self, value: ir.Value) -> Size:
-        """Zero for a value that no run computed."""
         if value.const_value is None:
-            return self._sizes.get(value.name, Size())
+            return self.sizes.get(value.name, UNBOUNDED)
         if "size" not in value.const_value.meta:
-            array = carried(value.const_value.numpy())
-            value.const_value.meta["size"] = size_of(array) if statistics.is_float_array(array) else Size()
+            value.const_value.meta["size"] = _size_of(carried(value.const_value.numpy()))
         size: Size = value.const_value.meta["size"]
         return size
 
@@ -64,5 +57,37 @@ class Survey:
         return self.size(value).peak
 
 
+def observe_ranges(program: Program, feeds: Feeds) -> tuple[Outputs, Ranges]:
+    sizes: dict[str | None, Size] = {}
+
+    def record(name: str | None, array: Any) -> None:
+        if isinstance(array, list) or (isinstance(array, np.ndarray) and array.dtype.kind == "f"):
+            sizes[name] = sizes.get(name, Size()).join(_size_of(array))
+
+    def observe(node: ir.Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        source = node.inputs[0] if rearranges(node) else None
+        if source is not None and source.name in sizes and _has_kernel(source.producer()):
+            sizes[node.outputs[0].name] = sizes[source.name]
+            return
+        for result, array in zip(node.outputs, outputs, strict=True):
+            record(result.name, array)
+        for value, array in zip(node.inputs, inputs, strict=True):
+            # Inputs of a graph or a loop body, and results of control flow, have no kernel to report them.
+            if value is not None and value.const_value is None and not _has_kernel(value.producer()):
+                record(value.name, array)
+
+    outputs = program.run(feeds, observe)
+    for name in outputs.keys() - sizes.keys():
+        record(name, outputs[name])
+    return outputs, Ranges(sizes)
+
+
+def _size_of(values: Any) -> Size:
+    if not statistics.is_float_array(values):
+        return Size()
+    bounds = statistics.value_range(values)
+    return Size(bounds.peak, statistics.root_mean_square(values, bounds))
+
+
 def _has_kernel(node: ir.Node | None) -> bool:
-    return node is not None and node.op_type not in {"If", "Loop", "Scan", "SequenceMap"}
+    return node is not None and not subgraphs(node)

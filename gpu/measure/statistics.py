@@ -97,9 +97,12 @@ def magnitudes(values: Array, bounds: Range, half: Format) -> Magnitudes:
 
 @dataclass(frozen=True)
 class Deviation:
-    relative_l2: float
-    worst_row: float
-    """The largest relative L2 error along the last axis, however small that row is."""
+    relative_l2: float = 0.0
+    worst_row: float = 0.0
+    """The largest relative L2 error along the last axis."""
+
+    def join(self, other: "Deviation") -> "Deviation":
+        return Deviation(max(self.relative_l2, other.relative_l2), max(self.worst_row, other.worst_row))
 
 
 class Baseline:
@@ -118,8 +121,11 @@ class Baseline:
             values = np.where(self._finite, values, 0)
         return _squarable(values, self._bounds).reshape(-1, values.shape[-1] if values.ndim else 1)
 
-    def deviation(self, values: Array) -> Deviation:
-        """Infinite if `values` is non-finite where the baseline is finite."""
+    def deviation(self, values: Array, row_floor: float = 0.0) -> Deviation:
+        """Infinite if `values` is non-finite where the baseline is finite.
+
+        A row counts as at least `row_floor` times as long as the typical one.
+        """
         rows, energy = self._as_rows(values), np.empty_like(self._energy)
         # In blocks, the difference never leaves the processor's cache.
         step = max(1, _BLOCK_VALUES // rows.shape[1])
@@ -133,7 +139,8 @@ class Baseline:
             return Deviation(math.inf, math.inf)
         if self._total == 0:
             return Deviation(1.0, 1.0)
-        worst = np.max(energy / self._energy, where=self._energy > 0, initial=0.0)
+        floored = np.maximum(self._energy, row_floor**2 * self._total / len(rows))
+        worst = np.max(energy / floored, where=floored > 0, initial=0.0)
         return Deviation(math.sqrt(total / self._total), math.sqrt(float(worst)))
 
 

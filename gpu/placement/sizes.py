@@ -8,8 +8,9 @@ from typing import Any
 import onnx_ir as ir
 
 from halfcheck.gpu.interpreter.flops import MATMUL_OPS, node_flops
+from halfcheck.gpu.interpreter.schedule import Schedule
 from halfcheck.gpu.runtime import RunError
-from halfcheck.gpu.simulation.program import Simulator
+from halfcheck.gpu.simulation.program import Program
 
 
 class Sizes:
@@ -65,7 +66,7 @@ class Sizes:
         if not self._has_run:
             self._has_run = True
             with suppress(RunError):
-                Simulator(self._model).reference(self._feeds, self._observe)
+                Program(Schedule(self._model)).unrounded().run(self._feeds, self._observe)
 
     def _observe(self, node: ir.Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         for value, array in zip((*node.inputs, *node.outputs), (*inputs, *outputs), strict=False):

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from halfcheck.gpu.interpreter.walk import subgraphs
+from halfcheck.gpu.interpreter.schedule import subgraphs
 from halfcheck.gpu.placement import layout, roles
 from halfcheck.gpu.placement.kernel_table import input_types, load_table
 from halfcheck.gpu.placement.layout import Layout, Place, Transfer

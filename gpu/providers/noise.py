@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.gpu.interpreter.kernels import Kernel
-from halfcheck.gpu.simulation.program import Simulator
+from halfcheck.gpu.interpreter.schedule import Schedule
+from halfcheck.gpu.simulation.program import Program
 
 _NOISE_OPS = frozenset({"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"})
 # A size that the model computes may come out larger on the device.
@@ -28,9 +29,9 @@ def with_seeded_noise(model: ir.Model, samples: Sequence[Mapping[str, Any]], see
         if node.op_type in _NOISE_OPS:
             counts[node] = max(counts.get(node, 1), outputs[0].size)
 
-    simulator = Simulator(seeded, seed=seed)
+    program = Program(Schedule(seeded, seed)).unrounded()
     for feeds in samples:
-        simulator.reference(feeds, observe)
+        program.run(feeds, observe)
     for node, count in counts.items():
         # The simulator draws in order, so a smaller tensor gets the start of a larger one's numbers.
         like = [np.zeros(_SIZE_MARGIN * count)] if node.inputs else []

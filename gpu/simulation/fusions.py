@@ -29,8 +29,8 @@ def rms_norms(model: ir.Model) -> list[Match]:
     return [match for match in _normalisers(model) if not _follows_transpose(match)]
 
 
-def inner_nodes(matches: list[Match]) -> set[str]:
-    return {node.name or "" for match in matches for node in match[:-1]}
+def inner_nodes(matches: list[Match]) -> set[ir.Node]:
+    return {node for match in matches for node in match[:-1]}
 
 
 def folds_into_conv(norm: ir.Node) -> bool:

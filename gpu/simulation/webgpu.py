@@ -15,8 +15,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from halfcheck.gpu.formats import FP16, Array
 from halfcheck.gpu.placement.kernel_table import load_table
 from halfcheck.gpu.simulation import fusions
+from halfcheck.gpu.simulation.arithmetic import Departures
 from halfcheck.gpu.simulation.half_sums import half_matmul, workgroup_sum
-from halfcheck.gpu.simulation.program import Profile
+from halfcheck.gpu.simulation.rounding import format_of
 
 Inputs = Sequence[Any]
 
@@ -25,18 +26,21 @@ _ERF_P, _ERF_COEFFICIENTS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, 
 _POOL_THREADS = 128
 
 
-def profile(model: ir.Model) -> Profile:
-    norms = fusions.layer_norms(model)
-    inner, table = fusions.inner_nodes(norms), load_table("webgpu", "WebGPU")
+def departures(model: ir.Model) -> Departures:
+    fused, table = fusions.inner_nodes(fusions.layer_norms(model)), load_table("webgpu", "WebGPU")
+    assert table is not None
+    shaded = (
+        node
+        for node in model.graph.all_nodes()
+        if node.op_type in _SHADERS and format_of(node.outputs[0]) and node not in fused
+        if not table.why_missing(node, model.opset_imports)
+    )
+    return Departures(dict.fromkeys(shaded, _shade), fused)
 
-    def run(node: ir.Node, inputs: Inputs) -> list[Array] | None:
-        on_cpu = table and table.why_missing(node, model.opset_imports)
-        if on_cpu or node.name in inner or not inputs[0].size:
-            return None
-        result = _SHADERS[node.op_type](node, inputs)
-        return None if result is None else [np.array(result, np.float32, order="C")]
 
-    return Profile("webgpu", dict.fromkeys(_SHADERS, run), lambda _: inner)
+def _shade(node: ir.Node, inputs: Inputs) -> list[Array] | None:
+    result = _SHADERS[node.op_type](node, inputs) if inputs[0].size else None
+    return None if result is None else [np.array(result, np.float32, order="C")]
 
 
 def cause_of_departure(op_type: str) -> str | None:

@@ -15,7 +15,7 @@ import math
 import onnx_ir as ir
 
 from halfcheck.rewrites.builder import Builder
-from halfcheck.rewrites.rule import Context, Match, Refusal, Rule
+from halfcheck.rewrites.rule import Context, Match, Purpose, Refusal, Rule
 from halfcheck.rewrites.rules.patterns.values import FP16_MAX, is_float, not_float, operands, rank
 
 # A window's sum stays below this, since some providers add in fp16.
@@ -95,5 +95,5 @@ RULE = Rule(
     "Lowers LRN to pooling, with squares that stay in range",
     frozenset({"LRN"}),
     match,
-    lowers=True,
+    purpose=Purpose.PLACEMENT,
 )

@@ -9,7 +9,7 @@ import math
 import onnx_ir as ir
 
 from halfcheck.rewrites.builder import Builder
-from halfcheck.rewrites.rule import Context, Match, Rule
+from halfcheck.rewrites.rule import Context, Match, Purpose, Rule
 from halfcheck.rewrites.rules.patterns.norms import NORM_ROOTS, Norm, find_norm
 from halfcheck.rewrites.rules.patterns.values import FP16_SMALLEST_NORMAL
 
@@ -45,4 +45,5 @@ RULE = Rule(
     "Scales a decomposed RMS, layer or L2 norm by each row's largest value",
     NORM_ROOTS,
     match,
+    purpose=Purpose.NORM_RANGE,
 )

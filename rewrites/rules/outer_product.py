@@ -6,7 +6,7 @@ which rotary position angles need.
 
 import onnx_ir as ir
 
-from halfcheck.rewrites.rule import Context, Match, Rule
+from halfcheck.rewrites.rule import Context, Match, Purpose, Rule
 from halfcheck.rewrites.rules.patterns.values import axes_of, is_float, made_by, operands, rank
 
 
@@ -33,5 +33,9 @@ def _has_one(value: ir.Value, axis: int) -> bool:
 
 
 RULE = Rule(
-    "outer_product", "Turns a MatMul with an inner dimension of 1 into a Mul", frozenset({"MatMul"}), match
+    "outer_product",
+    "Turns a MatMul with an inner dimension of 1 into a Mul",
+    frozenset({"MatMul"}),
+    match,
+    purpose=Purpose.ANGLE,
 )

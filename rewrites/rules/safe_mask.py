@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.rewrites.builder import Builder
-from halfcheck.rewrites.rule import Context, Match, Refusal, Rule
+from halfcheck.rewrites.rule import Context, Match, Purpose, Refusal, Rule
 from halfcheck.rewrites.rules.patterns.values import (
     COMPARISONS,
     FP16_MAX,
@@ -172,5 +172,10 @@ class _Flow:
 
 
 RULE = Rule(
-    "safe_mask", "Replaces a huge mask constant ahead of a Softmax with -16000", _ROOTS, match, exact=False
+    "safe_mask",
+    "Replaces a huge mask constant ahead of a Softmax with -16000",
+    _ROOTS,
+    match,
+    exact=False,
+    purpose=Purpose.MASK,
 )

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.rewrites.builder import Builder
-from halfcheck.rewrites.rule import Context, Match, Refusal, Rule
+from halfcheck.rewrites.rule import Context, Match, Purpose, Refusal, Rule
 from halfcheck.rewrites.rules.patterns.batchnorm import BATCHNORM_ROOTS, BatchNorm, Channels, read_batchnorm
 from halfcheck.rewrites.rules.patterns.values import FP16_MAX, constant
 
@@ -48,5 +48,5 @@ RULE = Rule(
     "Lowers inference BatchNormalization to elementwise ops",
     BATCHNORM_ROOTS,
     match,
-    lowers=True,
+    purpose=Purpose.PLACEMENT,
 )

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from halfcheck.rewrites.builder import KEEP_FP32_KEY, Builder
-from halfcheck.rewrites.rule import Context, Match, Refusal, Rule
+from halfcheck.rewrites.rule import Context, Match, Purpose, Refusal, Rule
 from halfcheck.rewrites.rules.patterns.values import is_float, not_float, operands, rank
 
 
@@ -34,5 +34,5 @@ RULE = Rule(
     "Lowers RMSNormalization with fp32 statistics, for providers that lack it",
     frozenset({"RMSNormalization"}),
     match,
-    lowers=True,
+    purpose=Purpose.PLACEMENT,
 )

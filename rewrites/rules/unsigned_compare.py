@@ -9,7 +9,7 @@ which WebGPU lacks.
 import onnx_ir as ir
 
 from halfcheck.rewrites.builder import Builder
-from halfcheck.rewrites.rule import Context, Match, Rule
+from halfcheck.rewrites.rule import Context, Match, Purpose, Rule
 from halfcheck.rewrites.rules.patterns.values import COMPARISONS, constant, operands
 
 _SIGNED = {
@@ -45,5 +45,5 @@ RULE = Rule(
     "Lowers comparisons of unsigned integers to signed ones",
     COMPARISONS,
     match,
-    lowers=True,
+    purpose=Purpose.PLACEMENT,
 )

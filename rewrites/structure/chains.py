@@ -7,11 +7,11 @@ import onnx_ir as ir
 from halfcheck.rewrites.structure.walk import (
     HEAVY_OPS,
     SHAPE_OPS,
+    all_upstream,
     feeders,
+    feeding_arithmetic,
     float_inputs,
-    full_cone,
     is_float,
-    light_cone,
     reach,
     readers,
     scalar,
@@ -77,7 +77,7 @@ def learned_lengths(model: ir.Model) -> list[ir.Node]:
 
 
 def length_chains(model: ir.Model) -> list[ir.Node]:
-    return full_cone(learned_lengths(model))
+    return all_upstream(learned_lengths(model))
 
 
 def index_chains(model: ir.Model) -> list[ir.Node]:
@@ -94,7 +94,7 @@ def index_chains(model: ir.Model) -> list[ir.Node]:
             size = node.inputs[position] if position < len(node.inputs) else None
             if size is not None and is_float(size) and (producer := size.producer()):
                 ends.append(producer)
-    return light_cone(ends)
+    return feeding_arithmetic(ends)
 
 
 def angle_chains(model: ir.Model, peak: Peak) -> list[ir.Node]:
@@ -102,7 +102,7 @@ def angle_chains(model: ir.Model, peak: Peak) -> list[ir.Node]:
     counted = _counted_nodes(model)
     periodic = [n for n in model.graph.all_nodes() if n.op_type in _PERIODIC_OPS and float_inputs(n)]
     positional = reach((node for node in periodic if node in counted), feeders)
-    large = light_cone(node for node in periodic if peak(float_inputs(node)[0]) > _LARGE_ANGLE)
+    large = feeding_arithmetic(node for node in periodic if peak(float_inputs(node)[0]) > _LARGE_ANGLE)
     return list(dict.fromkeys(positional + large))
 
 

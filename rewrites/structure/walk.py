@@ -82,12 +82,12 @@ def reach(start: Iterable[ir.Node], step: Callable[[ir.Node], Iterable[ir.Node]]
     return found
 
 
-def light_cone(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+def feeding_arithmetic(nodes: Iterable[ir.Node]) -> list[ir.Node]:
     """The nodes and the float arithmetic that feeds them, back to the nearest MatMul or Conv."""
     return reach(nodes, lambda node: (feeder for feeder in feeders(node) if feeder.op_type not in HEAVY_OPS))
 
 
-def full_cone(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+def all_upstream(nodes: Iterable[ir.Node]) -> list[ir.Node]:
     """The nodes and all whose values they depend on."""
 
     def sources(node: ir.Node) -> Iterable[ir.Node]:

@@ -1,10 +1,16 @@
 """What a caller can ask of an audit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, StringConstraints
+
+from halfcheck.service.audit.errors import UnusableInputError
+
+if TYPE_CHECKING:
+    from halfcheck.rewrites.rule import Rule
 
 Progress = Callable[[str, float], None]
 """Called with the stage that is starting and the share of the audit that is done, from 0 to 1."""
@@ -81,3 +87,27 @@ class AuditOptions(AuditSettings):
     reproducers: Path | None = Field(
         default=None, description="A folder that gets one subfolder per error finding."
     )
+
+
+def check_settings(settings: AuditSettings, *, wants_fixed_model: bool) -> None:
+    """Refuse options that make no sense for any model. Light enough for a server to call."""
+    if isinstance(settings.rewrites, list):
+        named_rules(settings.rewrites)
+    if settings.precision == "bf16":
+        devices = set(settings.devices) - {"auto", "none"} or settings.predict
+        if wants_fixed_model or devices or isinstance(settings.rewrites, list):
+            raise UnusableInputError("bf16 is only simulated: it takes no fixed model, rules or devices.")
+
+
+def named_rules(names: Iterable[str]) -> list["Rule"]:
+    # Imported late: it loads onnx, which a server otherwise never needs.
+    from halfcheck.rewrites.registry import RULES
+
+    rules = []
+    for name in names:
+        if name not in RULES:
+            close = get_close_matches(name.lower(), RULES, n=1)
+            hint = f"did you mean '{close[0]}'?" if close else f"the rules are {', '.join(RULES)}."
+            raise UnusableInputError(f"There is no rule named {name!r}; {hint}")
+        rules.append(RULES[name])
+    return rules

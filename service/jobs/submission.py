@@ -10,8 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from halfcheck.service.audit.errors import UnusableInputError
-from halfcheck.service.audit.option_checks import check_settings
-from halfcheck.service.audit.options import AuditSettings
+from halfcheck.service.audit.options import AuditSettings, check_settings
 from halfcheck.service.gate import Policy
 from halfcheck.service.jobs.backend import Backend
 from halfcheck.service.jobs.files import (

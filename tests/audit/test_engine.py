@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from halfcheck.gpu.simulation.program import run_reference, simulate
-from halfcheck.rewrites.convert import to_fp16
+from halfcheck.rewrites.convert import to_half
 from halfcheck.service.audit import UnusableInputError
 from halfcheck.service.audit.models.load import load_model
 from tests.faults import CASES, LAST, RMS_NORM, changed, normal
@@ -27,7 +27,7 @@ def kept(report):
 
 def test_an_fp16_upload_is_judged_as_it_is_and_keeps_its_types(run_audit, tmp_path):
     half = ir.DataType.FLOAT16
-    model = to_fp16(load_model(OUTLIER.write(tmp_path)[0]).model, port_types={"x": half, "y": half})
+    model = to_half(load_model(OUTLIER.write(tmp_path)[0]).model, port_types={"x": half, "y": half})
     report = run_audit(model, {"x": OUTLIER.feeds["x"].astype(np.float16)})
     assert (report.verdict, report.model.stored_precision) == ("repaired", "fp16")
     assert findings(report, "error") == {("activation_overflow", "sq")}

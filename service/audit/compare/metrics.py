@@ -1,25 +1,23 @@
 """Compares a run's outputs with the fp32 reference."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from halfcheck.gpu.formats import Format
-from halfcheck.service.audit.report.runs import OutputMetrics, Run
+from halfcheck.gpu.formats import FORMATS, FP16, Format
+from halfcheck.gpu.measure.statistics import Baseline, Deviation, value_range
+from halfcheck.service.audit import thresholds
+from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.options import AuditSettings
+from halfcheck.service.audit.report import ModelInfo
+from halfcheck.service.audit.report.runs import OutputMetrics
 
 Array = NDArray[Any]
-Judge = Callable[[list[dict[str, Any]]], list[OutputMetrics]]
-"""Takes each sample's outputs by name, and gives each output's worst metrics."""
 
-WORST_ROW_FACTOR = 10.0
-
-# A row is measured against at least this share of the typical row's norm. A short row can be near
-# zero by chance, so it gets the higher floor.
-_ROW_FLOOR, _SHORT_ROW_FLOOR, _SHORT_ROW = 0.01, 0.1, 16
 _BLOCK_VALUES = 2**16
 _ERRORS = ("relative_l2", "worst_row", "max_absolute", "max_relative", "max_ulps")
 _HIGHER_IS_WORSE = (*_ERRORS, "new_non_finite", "mismatches")
@@ -27,14 +25,24 @@ _LOWER_IS_WORSE = ("cosine", "snr_db", "top1_agreement")
 
 
 @dataclass(frozen=True)
-class Standard:
+class Judge:
     """What outputs are held to."""
 
-    half: Format
-    tolerance: float
-    output_tolerances: Mapping[str, float]
+    half: Format = FP16
+    tolerance: float = 0.01
+    output_tolerances: Mapping[str, float] = field(default_factory=dict)
 
-    def compare(
+    @classmethod
+    def of(cls, settings: AuditSettings, model: ModelInfo) -> Self:
+        outputs = [port.name for port in model.outputs]
+        for name in settings.output_tolerances:
+            if name not in outputs:
+                raise UnusableInputError(
+                    f"A tolerance is set for {name!r}, but the model's outputs are {outputs}."
+                )
+        return cls(FORMATS[settings.precision], settings.tolerance, settings.output_tolerances)
+
+    def assess(
         self, reference: Mapping[str, Any], outputs: Mapping[str, Any] | Exception
     ) -> list[OutputMetrics]:
         """A run that failed counts as having given nothing."""
@@ -46,9 +54,6 @@ class Standard:
             for name, expected in reference.items()
         ]
 
-    def judge(self, references: Sequence[Mapping[str, Any]]) -> Judge:
-        return lambda runs: worst([self.compare(*pair) for pair in zip(references, runs, strict=True)])
-
 
 def passed(outputs: Sequence[OutputMetrics]) -> bool:
     return all(output.passed for output in outputs)
@@ -58,16 +63,14 @@ def largest_error(outputs: Sequence[OutputMetrics]) -> float:
     return max((output.relative_l2 for output in outputs), default=0.0)
 
 
-def strain(outputs: Sequence[OutputMetrics]) -> float:
+def tolerance_used(outputs: Sequence[OutputMetrics]) -> float:
     """How much of its allowance the worst output uses: above 1 fails."""
-    return max(
-        (max(o.relative_l2, (o.worst_row or 0) / WORST_ROW_FACTOR) / o.tolerance for o in outputs),
-        default=0.0,
-    )
+    return max((row_adjusted(o.relative_l2, o.worst_row) / o.tolerance for o in outputs), default=0.0)
 
 
-def make_run(*, outputs: list[OutputMetrics], **fields: Any) -> Run:
-    return Run(outputs=outputs, passed=passed(outputs), error=largest_error(outputs), **fields)
+def row_adjusted(relative_l2: float, worst_row: float | None) -> float:
+    """One figure for both bounds: a row counts by its share of its wider allowance."""
+    return max(relative_l2, (worst_row or 0) / thresholds.WORST_ROW_FACTOR)
 
 
 def worst(per_sample: Sequence[list[OutputMetrics]]) -> list[OutputMetrics]:
@@ -106,7 +109,8 @@ def _compare(name: str, expected: Any, given: Any, tolerance: float, half: Forma
         mismatches = int(np.count_nonzero(reference != result))
         figures = {"relative_l2": mismatches / max(reference.size, 1), "mismatches": mismatches}
     holds = (
-        figures["relative_l2"] <= tolerance and figures.get("worst_row", 0) <= WORST_ROW_FACTOR * tolerance
+        figures["relative_l2"] <= tolerance
+        and figures.get("worst_row", 0) <= thresholds.WORST_ROW_FACTOR * tolerance
     )
     return OutputMetrics(
         name=name,
@@ -124,39 +128,31 @@ def _float_figures(reference: Array, result: Array, half: Format) -> dict[str, A
     reference, result = reference.reshape(-1, width), result.reshape(-1, width)
     step = max(1, _BLOCK_VALUES // width)
     with np.errstate(all="ignore"):
-        blocks = [
-            _block(reference[i : i + step], result[i : i + step], half)
-            for i in range(0, len(reference), step)
-        ]
-    energy, error, result_energy, product, agrees, absolute, relative, ulps, broken = (
-        np.concatenate(column) for column in zip(*blocks, strict=True)
-    )
-    total, total_error, new_non_finite = float(energy.sum()), float(error.sum()), int(broken.sum())
+        blocks = np.array(
+            [
+                _block(reference[i : i + step], result[i : i + step], half)
+                for i in range(0, len(reference), step)
+            ]
+        )
+        floor = thresholds.SHORT_ROW_FLOOR if width < thresholds.SHORT_ROW else thresholds.ROW_FLOOR
+        deviation = Baseline(reference, value_range(reference)).deviation(result, floor)
+    energy, result_energy, product, agreeing, new_non_finite = blocks[:, :5].sum(axis=0).tolist()
     if new_non_finite:
-        return dict.fromkeys(_ERRORS, math.inf) | {"new_non_finite": new_non_finite}
-    relative_l2 = _ratio(total_error, total)
-    floor = (_SHORT_ROW_FLOOR if width < _SHORT_ROW else _ROW_FLOOR) ** 2 * total / len(energy)
-    lengths = math.sqrt(total) * math.sqrt(float(result_energy.sum()))
+        return dict.fromkeys(_ERRORS, math.inf) | {"new_non_finite": int(new_non_finite)}
+    if result_energy and not energy:
+        deviation = Deviation(math.inf, math.inf)
+    lengths = math.sqrt(energy) * math.sqrt(result_energy)
     return {
-        "relative_l2": relative_l2,
-        "worst_row": math.sqrt(float((error / np.maximum(energy, floor)).max())) if floor else relative_l2,
-        "max_absolute": float(absolute.max()),
-        "max_relative": float(relative.max()),
-        "max_ulps": float(ulps.max()),
-        "cosine": min(1.0, float(product.sum()) / lengths) if lengths else float(total_error == 0),
-        "snr_db": -20 * math.log10(relative_l2) if relative_l2 else math.inf,
-        "top1_agreement": float(agrees.mean()) if width > 1 else None,
+        **asdict(deviation),
+        **dict(zip(_ERRORS[2:], blocks[:, 5:].max(axis=0).tolist(), strict=True)),
+        "cosine": min(1.0, product / lengths) if lengths else float(not deviation.relative_l2),
+        "snr_db": -20 * math.log10(deviation.relative_l2) if deviation.relative_l2 else math.inf,
+        "top1_agreement": agreeing / len(reference) if width > 1 else None,
     }
 
 
-def _ratio(error_energy: float, energy: float) -> float:
-    if error_energy == 0:
-        return 0.0
-    return math.sqrt(error_energy / energy) if energy else math.inf
-
-
-def _block(reference: Array, result: Array, half: Format) -> tuple[Array, ...]:
-    """Sums per row and extremes per block, so that a large output needs little extra memory."""
+def _block(reference: Array, result: Array, half: Format) -> list[Any]:
+    """Five sums and three extremes of a few rows, so that a large output needs little extra memory."""
     expected, given = reference.astype(np.float64), result.astype(np.float64)
     agrees = expected.argmax(axis=1) == given.argmax(axis=1)
     broken = 0
@@ -168,14 +164,6 @@ def _block(reference: Array, result: Array, half: Format) -> tuple[Array, ...]:
     difference = np.abs(given - expected)
     size = np.maximum(np.abs(expected), half.smallest_normal)
     binade = (size.view(np.uint64) & np.uint64(0x7FF << 52)).view(np.float64)
-    pairs = ((expected, expected), (difference, difference), (given, given), (expected, given))
-    extremes = (
-        difference.max(),
-        (difference / size).max(),
-        (difference / binade).max() * 2**half.fraction_bits,
-    )
-    return (
-        *(np.einsum("ij,ij->i", left, right) for left, right in pairs),
-        agrees,
-        *(np.array([figure]) for figure in (*extremes, broken)),
-    )
+    products = [np.vdot(expected, expected), np.vdot(given, given), np.vdot(expected, given)]
+    ulps = (difference / binade).max() * 2**half.fraction_bits
+    return [*products, agrees.sum(), broken, difference.max(), (difference / size).max(), ulps]

@@ -7,11 +7,18 @@ import onnx_ir as ir
 from halfcheck.gpu.placement import roles
 from halfcheck.gpu.providers.integer_probes import WRAPS, Defect, Probe, find_defects
 from halfcheck.rewrites.provenance import origin
+from halfcheck.service.audit.devices.selection import Targets
 from halfcheck.service.audit.devices.target import Target
 from halfcheck.service.audit.report.findings import Finding
 
 
-def integer_findings(target: Target, model: ir.Model) -> list[Finding]:
+def integer_findings(targets: Targets, model: ir.Model) -> list[Finding]:
+    return [
+        f for target in targets.required if target.evidence == "measured" for f in _findings(target, model)
+    ]
+
+
+def _findings(target: Target, model: ir.Model) -> list[Finding]:
     constants = roles.constant_nodes(model)
     # Shapes never come near the limits of their type.
     exempt = constants | roles.shape_nodes(model, constants)

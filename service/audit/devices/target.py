@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import onnx_ir as ir
 
+from halfcheck.gpu.interpreter.schedule import Schedule
 from halfcheck.gpu.placement.kernel_table import load_table
 from halfcheck.gpu.placement.layout import Layout
 from halfcheck.gpu.placement.predicted import predicted_layout
@@ -15,8 +16,10 @@ from halfcheck.gpu.providers.base import Provider
 from halfcheck.gpu.providers.noise import with_seeded_noise
 from halfcheck.gpu.providers.process import DeviceProcess
 from halfcheck.gpu.runtime import RunError
-from halfcheck.gpu.simulation.devices import device_profile
-from halfcheck.gpu.simulation.program import Simulator
+from halfcheck.gpu.simulation.devices import ARITHMETICS
+from halfcheck.gpu.simulation.program import Program
+from halfcheck.service.audit.compare.comparison import Comparison, Expectation, compare_all
+from halfcheck.service.audit.models.conversion import typed_for
 from halfcheck.service.audit.report.base import Evidence
 
 Precision = Literal["fp32", "tf32", "fp16"]
@@ -27,6 +30,18 @@ Feeds = dict[str, Any]
 class Outcome:
     outputs: list[dict[str, Any]]
     """One entry per sample, or none when the run gave no numbers."""
+    layout: Layout | None = None
+    error: str | None = None
+    latency_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class DeviceRun:
+    target: "Target"
+    model: ir.Model
+    precision: Precision
+    comparisons: list[Comparison]
+    """One per scenario, or none when the run gave no numbers."""
     layout: Layout | None = None
     error: str | None = None
     latency_ms: float | None = None
@@ -45,6 +60,21 @@ class Target(ABC):
     @abstractmethod
     def run(self, model: ir.Model, feeds: Sequence[Feeds], precision: Precision, *, placed: bool) -> Outcome:
         """Without `feeds`, only the placement is found."""
+
+    def compare(
+        self,
+        program: Program,
+        expectations: Sequence[Expectation],
+        precision: Precision,
+        *,
+        placed: bool = True,
+    ) -> DeviceRun:
+        model = program.model
+        done = self.run(
+            model, [typed_for(model, each.scenario.feeds) for each in expectations], precision, placed=placed
+        )
+        comparisons = list(map(Expectation.compare_outputs, expectations, done.outputs))
+        return DeviceRun(self, model, precision, comparisons, done.layout, done.error, done.latency_ms)
 
     def compute(self, model: ir.Model, feeds: Feeds) -> dict[str, Any] | None:
         """One sample's outputs, or None when the run failed."""
@@ -91,8 +121,23 @@ class PredictedTarget(Target):
         layout = predicted_layout(model, self.provider.ort_name, self.table) if placed else None
         if precision != "fp16" or not feeds:
             return Outcome([], layout)
-        simulator, profile = Simulator(model, seed=self.seed), device_profile(self.provider.name, model)
+        program = Program(Schedule(model, self.seed)).on(ARITHMETICS[self.provider.name])
         try:
-            return Outcome([simulator.run(each, profile) for each in feeds], layout)
+            return Outcome([program.run(each) for each in feeds], layout)
         except RunError as error:
             return Outcome([], layout, str(error).rstrip("."))
+
+    def compare(
+        self,
+        program: Program,
+        expectations: Sequence[Expectation],
+        precision: Precision,
+        *,
+        placed: bool = True,
+    ) -> DeviceRun:
+        run = super().compare(program, [], precision, placed=placed)
+        if precision != "fp16" or not expectations:
+            return run
+        return replace(
+            run, comparisons=compare_all(program.on(ARITHMETICS[self.provider.name]), expectations)
+        )

@@ -6,35 +6,40 @@ import onnx_ir as ir
 
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.structure import walk
+from halfcheck.service.audit.models.original import Original
 from halfcheck.service.audit.report.findings import DiagramNode, Finding
-from halfcheck.service.audit.subject import Subject
-from halfcheck.service.audit.tensors import dtype_name
+from halfcheck.service.audit.report.tensors import dtype_name
 
 _UPSTREAM, _DOWNSTREAM = 1, 3
 _MOST_AFTER = 16
 
 
-def add_diagrams(findings: list[Finding], subject: Subject, fixed: ir.Model | None) -> None:
-    nodes = {node.name: node for node in subject.plain.graph.all_nodes()}
-    for finding in findings:
-        if (focus := nodes.get(finding.node)) is None:
-            continue
-        before = (
-            walk.reach([focus], walk.feeders)[: 1 + _UPSTREAM]
-            + walk.reach([focus], walk.readers)[: 1 + _DOWNSTREAM]
-        )
-        shown = [node for node in nodes.values() if node in before and not subject.is_added_cast(node)]
-        finding.before = list(_diagram(shown, {finding.node}))
-        if fixed is not None and finding.severity != "info":
-            finding.after = _after(fixed, finding.node, walk.names(shown), subject)
+def with_diagrams(findings: list[Finding], original: Original, fixed: ir.Model | None) -> list[Finding]:
+    before, in_fp32 = (
+        {n.name: n for n in m.graph.all_nodes()} for m in (original.converted.model, original.reference.model)
+    )
+    after = list(fixed.graph.all_nodes()) if fixed else []
+
+    def illustrated(finding: Finding) -> Finding:
+        if (focus := before.get(finding.node)) is None:
+            return finding
+        near = {
+            *walk.reach([focus], walk.feeders)[: 1 + _UPSTREAM],
+            *walk.reach([focus], walk.readers)[: 1 + _DOWNSTREAM],
+        }
+        shown = [node for node in before.values() if node in near and not original.names.is_added_cast(node)]
+        mended = _after(after, in_fp32[finding.node], walk.names(shown)) if finding.severity != "info" else []
+        return finding.model_copy(update={"before": list(_diagram(shown, {finding.node})), "after": mended})
+
+    return list(map(illustrated, findings))
 
 
-def _after(fixed: ir.Model, focus: str, shown: set[str], subject: Subject) -> list[DiagramNode]:
-    nodes = list(fixed.graph.all_nodes())
+def _after(nodes: list[ir.Node], focus: ir.Node, shown: set[str]) -> list[DiagramNode]:
     remaining = {origin(node) for node in nodes}
     # A rule's new nodes all stand for the last node of its pattern, which may lie past those shown.
-    start = next(node for node in subject.wide.graph.all_nodes() if node.name == focus)
-    heir = next((n.name or "" for n in walk.reach([start], walk.readers) if n.name in remaining), focus)
+    heir = next(
+        (n.name or "" for n in walk.reach([focus], walk.readers) if n.name in remaining), origin(focus)
+    )
     own = [node for node in nodes if origin(node) == heir][:_MOST_AFTER]
     around = [node for node in nodes if origin(node) in shown - {heir}][: _MOST_AFTER - len(own)]
     return list(_diagram([node for node in nodes if node in own or node in around], {heir}))

@@ -1,5 +1,6 @@
 """Cuts out, for an error finding, the fewest nodes and the real input values that still fail."""
 
+import itertools
 import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,28 +11,53 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.gpu.measure import statistics
+from halfcheck.gpu.simulation.program import Program
 from halfcheck.rewrites.structure import walk
+from halfcheck.rewrites.structure.cut import cut_out
 from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.diagnose.findings import Shown
 from halfcheck.service.audit.errors import CannotRunError
-from halfcheck.service.audit.inputs.scenario import Sample
+from halfcheck.service.audit.inputs.scenario import Scenario
+from halfcheck.service.audit.models.original import Original
 from halfcheck.service.audit.models.save import save_model
+from halfcheck.service.audit.options import AuditOptions
 from halfcheck.service.audit.report.findings import Finding
-from halfcheck.service.audit.subject import Subject
 
 _SIZES = (1, 2, 3, 4, 6, 9, 14)
-_IR_WITH_CONSTANTS = 4
 
 
-def write_reproducers(folder: Path, cases: Sequence[tuple[Finding, Sample]], subject: Subject) -> None:
-    """Sets each finding's `reproducer`."""
-    for number, (finding, sample) in enumerate(cases, 1):
-        model, feeds = _smallest_failing(finding, sample, subject)
-        # Node names can hold anything, so the folder is named after the kind and the op.
-        finding.reproducer = re.sub(r"\W", "_", f"{number}_{finding.kind}_{finding.op_type}", flags=re.ASCII)
-        target = folder / finding.reproducer
-        save_model(model, target / "model.onnx")
-        _save_arrays(target / "inputs.npz", feeds)
-        _save_arrays(target / "expected.npz", subject.simulator_of(model).reference(feeds))
+def with_reproducers(
+    shown: Sequence[Shown], original: Original, judge: metrics.Judge, options: AuditOptions
+) -> list[Finding]:
+    """The findings. If reproducers are asked for, each error gets one."""
+    findings, numbers = [], itertools.count(1)
+    for finding, sample in shown:
+        if options.reproducers and finding.severity == "error":
+            model, feeds = _smallest_failing(finding, sample, original, judge)
+            # Node names can hold anything, so the folder is named after the kind and the op.
+            name = re.sub(r"\W", "_", f"{next(numbers)}_{finding.kind}_{finding.op_type}", flags=re.ASCII)
+            folder = options.reproducers / name
+            save_model(model, folder / "model.onnx")
+            _save_arrays(folder / "inputs.npz", feeds)
+            _save_arrays(
+                folder / "expected.npz", original.converted.converter.program(model).unrounded().run(feeds)
+            )
+            finding = finding.model_copy(
+                update={"reproducer": name, "command": _command(finding, judge, options)}
+            )
+        findings.append(finding)
+    return findings
+
+
+def _command(finding: Finding, judge: metrics.Judge, options: AuditOptions) -> str:
+    """A cut has other outputs than the model, so it is held to the strictest tolerance."""
+    words = ["halfcheck audit model.onnx --inputs inputs.npz"]
+    tolerance = min([judge.tolerance, *judge.output_tolerances.values()])
+    for flag, value in (("tolerance", tolerance), ("precision", options.precision), ("seed", options.seed)):
+        words += [f"--{flag} {value}"] if value != AuditOptions.model_fields[flag].default else []
+    if finding.device:
+        words.append(f"--{'device' if finding.evidence == 'measured' else 'predict'} {finding.device}")
+    return " ".join(words)
 
 
 def _save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
@@ -46,19 +72,23 @@ def _save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
         raise CannotRunError(f"Cannot write a reproducer: {failure.strerror}.") from failure
 
 
-def _smallest_failing(finding: Finding, sample: Sample, subject: Subject) -> tuple[ir.Model, dict[str, Any]]:
-    focus = next(node for node in subject.wide.graph.all_nodes() if node.name == finding.node)
+def _smallest_failing(
+    finding: Finding, sample: Scenario, original: Original, judge: metrics.Judge
+) -> tuple[ir.Model, dict[str, Any]]:
+    whole, converter = original.reference.model, original.converted.converter.with_fp32_ports()
+    focus = next(node for node in whole.graph.all_nodes() if node.name == finding.node)
     downstream, upstream = (_nearest(focus, step) for step in (walk.readers, walk.feeders))
-    values = _capture(subject, sample, focus, set(downstream), set(upstream))
+    values = _capture(original.reference, sample, focus, set(downstream), set(upstream))
     cuts = (side[:size] for size in _SIZES for side in (downstream, upstream) if size <= len(side))
     for nodes in cuts if values else ():
-        model, feeds = _cut(subject.wide, nodes, values)
-        simulator = subject.simulator_of(subject.convert(model, ports=False))
-        outputs = subject.standard.compare(simulator.reference(feeds), simulator.attempt(feeds))
+        model, feeds = _cut(whole, nodes, values)
+        program = converter.convert(model).program
         # A device's fault does not show in the simulation, and begins at the node itself.
-        if finding.device or not metrics.passed(outputs):
+        if finding.device or not metrics.passed(
+            judge.assess(program.unrounded().run(feeds), program.attempt(feeds))
+        ):
             return model, feeds
-    return subject.upload, sample.feeds
+    return original.upload, sample.feeds
 
 
 def _nearest(focus: ir.Node, step: Any) -> list[ir.Node]:
@@ -69,7 +99,7 @@ def _nearest(focus: ir.Node, step: Any) -> list[ir.Node]:
 
 
 def _capture(
-    subject: Subject, sample: Sample, focus: ir.Node, downstream: set[ir.Node], upstream: set[ir.Node]
+    reference: Program, sample: Scenario, focus: ir.Node, downstream: set[ir.Node], upstream: set[ir.Node]
 ) -> dict[ir.Value, Any]:
     """The fp32 values around the node. In a loop, those of the trip where its result is largest."""
     latest: dict[ir.Value, Any] = {}
@@ -88,7 +118,7 @@ def _capture(
         if on_best_trip and node in downstream:
             chosen.update(latest)
 
-    subject.simulator_of(subject.wide).reference(sample.feeds, observe)
+    reference.run(sample.feeds, observe)
     return chosen
 
 
@@ -101,17 +131,7 @@ def _cut(
     outside = [value for value in read if value.producer() not in ordered]
     inputs = [value for value in outside if not walk.is_constant(value)]
     outputs = [value for node in ordered for value in node.outputs if value.name and value not in read]
-    view = ir.GraphView(
-        inputs,
-        outputs,
-        nodes=ordered,
-        initializers=[value for value in outside if walk.is_constant(value)],
-        opset_imports=dict(model.opset_imports),
-        name="reproducer",
-    )
-    graph = view.clone()
-    for copy, value in zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True):
-        copy.const_value = None
+    cut = cut_out(model, ordered, inputs, outputs)
+    for copy, value in zip((*cut.graph.inputs, *cut.graph.outputs), (*inputs, *outputs), strict=True):
         copy.shape = ir.Shape(np.shape(values[value])) if isinstance(values[value], np.ndarray) else None
-    feeds = {value.name or "": values[value] for value in inputs}
-    return ir.Model(graph, ir_version=max(model.ir_version, _IR_WITH_CONSTANTS)), feeds
+    return cut, {value.name or "": values[value] for value in inputs}

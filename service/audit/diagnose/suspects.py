@@ -1,4 +1,4 @@
-"""Reads a twin run for the places where a fault begins. A suspect is not yet known to matter."""
+"""Reads a paired run for the places where a fault begins. A suspect is not yet known to matter."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,11 +11,14 @@ import onnx_ir as ir
 
 from halfcheck.gpu.measure import statistics
 from halfcheck.gpu.measure.paired import Measurement, OwnError, TensorMeasure
-from halfcheck.gpu.simulation.program import Simulator
+from halfcheck.gpu.simulation.program import Program
+from halfcheck.gpu.simulation.rounding import Weakness, format_of
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.structure import walk
 from halfcheck.rewrites.structure.chains import sets_a_length
 from halfcheck.rewrites.structure.norms import FUSED_NORM_OPS, is_square
+from halfcheck.service.audit import thresholds
+from halfcheck.service.audit.compare import metrics
 
 Kind = Literal[
     "activation_overflow",
@@ -38,10 +41,6 @@ _SUBTRACTING_OPS = (
 )
 # Inputs at which one tiny value matters, however large its neighbours are.
 _SENSITIVE_INPUTS = {("Log", 0), ("Div", 1), ("Reciprocal", 0), ("Sqrt", 0), ("Pow", 0)}
-_SUSPECT_FROM_ROUNDOFFS = 5
-_COARSE_SUBNORMAL = 16
-# Past this, a tensor is already ruined, and what follows from it is no new fault.
-_SOUND_ERROR = 0.05
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Suspect:
     size: float
     """Its magnitude for a fault of range; the error, or the number of changed results, for any other."""
     measure: TensorMeasure | None
-    culprits: list[ir.Node]
+    causes: list[ir.Node]
     """The nodes that, run in half precision by themselves, produce the fault."""
     cure: list[ir.Node]
     """The nodes that, kept in fp32, remove it."""
@@ -61,6 +60,12 @@ class Suspect:
     @property
     def name(self) -> str:
         return origin(self.node)
+
+    @property
+    def weakness(self) -> Weakness:
+        if self.kind in OVERFLOW_KINDS:
+            return Weakness.OVERFLOW
+        return Weakness.UNDERFLOW if self.kind in UNDERFLOW_KINDS else Weakness.DIGITS
 
     @property
     def pattern(self) -> tuple[str, ...]:
@@ -72,18 +77,18 @@ def surroundings(node: ir.Node) -> tuple[str, ...]:
     return (node.op_type, *sorted({reader.op_type for reader in walk.readers_past_casts(node)}))
 
 
-class Evidence:
+class Readings:
     """One sample's measurement of one graph."""
 
-    def __init__(self, simulator: Simulator, measurement: Measurement) -> None:
-        self.simulator = simulator
+    def __init__(self, program: Program, measurement: Measurement) -> None:
+        self.program = program
         self.measurement = measurement
         self.tensors = measurement.tensors
-        self.threshold = _SUSPECT_FROM_ROUNDOFFS * simulator.half.roundoff
+        self.threshold = thresholds.SUSPECT_FROM_ROUNDOFFS * program.half.roundoff
         self.constant_peak = cache(self._constant_peak)
 
     def _constant_peak(self, constant: ir.Value) -> float:
-        values = self.simulator.exact_constant(constant)
+        values = self.program.exact_constant(constant)
         return statistics.value_range(values).peak if values.size else 0.0
 
     def peak(self, value: ir.Value) -> float:
@@ -98,15 +103,15 @@ class Evidence:
         return (self.tensors[value].own if value in self.tensors else None) or OwnError()
 
     def overflows(self, value: ir.Value) -> bool:
-        stored_as = self.simulator.format_of(value)
+        stored_as = format_of(value)
         return stored_as is not None and self.peak(value) >= stored_as.overflows_from
 
     def underflows(self, value: ir.Value) -> bool:
-        stored_as = self.simulator.format_of(value)
+        stored_as = format_of(value)
         if stored_as is None:
             return False
         # Below this, a subnormal has too few digits left.
-        coarse = stored_as.smallest_normal / _COARSE_SUBNORMAL
+        coarse = stored_as.smallest_normal / thresholds.SUBNORMAL_MARGIN
         if value.const_value is not None:
             return 0 < self.peak(value) < coarse
         if value not in self.tensors:
@@ -119,97 +124,101 @@ class Evidence:
         return tiny or self.own(value).from_underflow > self.threshold
 
 
-def find_suspects(evidence: Evidence) -> list[Suspect]:
+def find_suspects(readings: Readings) -> list[Suspect]:
     """At most one for each node that ran, in graph order."""
     suspects = []
     after_flip: set[ir.Node] = set()
-    flips = evidence.measurement.flips
-    for node in evidence.simulator.model.graph.all_nodes():
-        if node not in evidence.measurement.flops:
+    flips = readings.measurement.flips
+    for node in readings.program.model.graph.all_nodes():
+        if node not in readings.measurement.flops:
             continue
         if any(source in after_flip or source in flips for source in node.predecessors()):
             after_flip.add(node)
-        suspect = next(_range_faults(node, evidence), None) or next(
-            _digit_faults(node, evidence, after_flip), None
+        suspect = next(_range_faults(node, readings), None) or next(
+            _digit_faults(node, readings, after_flip), None
         )
         if suspect:
             suspects.append(suspect)
     return suspects
 
 
-def _range_faults(node: ir.Node, evidence: Evidence) -> Iterator[Suspect]:
+def _range_faults(node: ir.Node, readings: Readings) -> Iterator[Suspect]:
     def suspect(kind: Kind, value: ir.Value, size: float, spreads: Callable[[ir.Value], bool]) -> Suspect:
         def carriers(step: ir.Node) -> list[ir.Node]:
             return walk.readers(step) if any(map(spreads, step.outputs)) else []
 
         cure = walk.reach([node], carriers)
-        culprits = [step for step in cure if step is node or any(map(spreads, step.outputs))]
-        return Suspect(kind, node, value, size, evidence.tensors.get(value), culprits, cure)
+        causes = [step for step in cure if step is node or any(map(spreads, step.outputs))]
+        return Suspect(kind, node, value, size, readings.tensors.get(value), causes, cure)
 
     inputs = walk.float_inputs(node)
     constants = [value for value in inputs if value.is_initializer()]
-    for value in filter(evidence.overflows, constants):
-        yield suspect("constant_overflow", value, evidence.peak(value), evidence.overflows)
-    if is_square(node) or not any(map(evidence.overflows, inputs)):
-        for value in filter(evidence.overflows, node.outputs):
+    for value in filter(readings.overflows, constants):
+        yield suspect("constant_overflow", value, readings.peak(value), readings.overflows)
+    if is_square(node) or not any(map(readings.overflows, inputs)):
+        for value in filter(readings.overflows, node.outputs):
             kind: Kind = "constant_overflow" if node.op_type == "ConstantOfShape" else "activation_overflow"
-            yield suspect(kind, value, evidence.peak(value), evidence.overflows)
-    for value in filter(evidence.underflows, constants):
-        yield suspect("constant_underflow", value, evidence.peak(value), evidence.underflows)
-    if not any(map(evidence.underflows, inputs)):
-        for value in filter(evidence.underflows, node.outputs):
+            yield suspect(kind, value, readings.peak(value), readings.overflows)
+    for value in filter(readings.underflows, constants):
+        yield suspect("constant_underflow", value, readings.peak(value), readings.underflows)
+    if not any(map(readings.underflows, inputs)):
+        for value in filter(readings.underflows, node.outputs):
             yield suspect(
-                "underflow", value, evidence.tensors[value].magnitudes.smallest, evidence.underflows
+                "underflow", value, readings.tensors[value].magnitudes.smallest, readings.underflows
             )
 
 
-def _digit_faults(node: ir.Node, evidence: Evidence, after_flip: set[ir.Node]) -> Iterator[Suspect]:
+def _digit_faults(node: ir.Node, readings: Readings, after_flip: set[ir.Node]) -> Iterator[Suspect]:
     inputs = walk.float_inputs(node)
-    if any(evidence.overflows(value) for value in inputs):
+    if any(readings.overflows(value) for value in inputs):
         return
-    sound_inputs = node not in after_flip and all(evidence.error(value) < _SOUND_ERROR for value in inputs)
-    if sound_inputs and node in evidence.measurement.flips:
+    sound_inputs = node not in after_flip and all(
+        readings.error(value) < thresholds.SOUND_ERROR for value in inputs
+    )
+    if sound_inputs and node in readings.measurement.flips:
         kind: Kind = "length_change" if sets_a_length(node) else "rounding_flip"
-        cone = walk.full_cone([node])
-        yield Suspect(kind, node, node.outputs[0], evidence.measurement.flips[node][0], None, cone, cone)
+        cone = walk.all_upstream([node])
+        yield Suspect(kind, node, node.outputs[0], readings.measurement.flips[node][0], None, cone, cone)
     for value in node.outputs:
-        own, measure = evidence.own(value), evidence.tensors.get(value)
-        if own.new_nan or (sound_inputs and math.isinf(evidence.error(value))):
-            cone = walk.light_cone([node])
+        own, measure = readings.own(value), readings.tensors.get(value)
+        if own.new_nan or (sound_inputs and math.isinf(readings.error(value))):
+            cone = walk.feeding_arithmetic([node])
             yield Suspect("nan", node, value, math.inf, measure, [node] if own.new_nan else cone, cone)
-        elif own.from_inputs > evidence.threshold:
+        elif (
+            metrics.row_adjusted(own.from_inputs.relative_l2, own.from_inputs.worst_row) > readings.threshold
+        ):
             kind = "cancellation" if node.op_type in _SUBTRACTING_OPS else "precision_loss"
-            yield Suspect(kind, node, value, own.total, measure, [node], walk.light_cone([node]))
+            yield Suspect(kind, node, value, own.total, measure, [node], walk.feeding_arithmetic([node]))
 
 
-def largest_step(evidence: Evidence, output: ir.Value) -> Suspect | None:
+def largest_step(readings: Readings, output: ir.Value) -> Suspect | None:
     """Where the error grows most on its worst path to an output, for a loss that no single node explains."""
-    path = _worst_path(evidence, output)
+    path = _worst_path(readings, output)
     if not path:
         return None
     # An error that a later node shrinks again did not reach the output.
-    errors = [*accumulate(map(evidence.error, path), min), 0.0]
+    errors = [*accumulate(map(readings.error, path), min), 0.0]
     steps = [later - earlier if later > earlier else 0.0 for later, earlier in pairwise(errors)]
     value = path[steps.index(max(steps))]
     node = value.producer()
     assert node is not None
-    cure = walk.light_cone([node])
-    return Suspect("precision_loss", node, value, evidence.error(value), evidence.tensors[value], [], cure)
+    cure = walk.feeding_arithmetic([node])
+    return Suspect("precision_loss", node, value, readings.error(value), readings.tensors[value], [], cure)
 
 
-def _worst_path(evidence: Evidence, output: ir.Value) -> list[ir.Value]:
+def _worst_path(readings: Readings, output: ir.Value) -> list[ir.Value]:
     """The measured tensors from an output backwards, always by the input with the largest error."""
     path = []
     value: ir.Value | None = output
     while value is not None and (node := value.producer()) is not None:
-        if value in evidence.tensors:
+        if value in readings.tensors:
             path.append(value)
         sources = walk.activations(node) + [v for body in walk.bodies(node) for v in body.outputs]
-        value = max(sources, key=lambda source: _error_through_bodies(evidence, source), default=None)
+        value = max(sources, key=lambda source: _error_through_bodies(readings, source), default=None)
     return path
 
 
-def _error_through_bodies(evidence: Evidence, value: ir.Value) -> float:
+def _error_through_bodies(readings: Readings, value: ir.Value) -> float:
     node = value.producer()
     results = [result for body in walk.bodies(node) for result in body.outputs] if node else []
-    return max((_error_through_bodies(evidence, result) for result in results), default=evidence.error(value))
+    return max((_error_through_bodies(readings, result) for result in results), default=readings.error(value))

@@ -1,7 +1,5 @@
 """Turns a fault into a finding: what happens, with the numbers, and what mends it."""
 
-import math
-
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import Format
@@ -10,13 +8,12 @@ from halfcheck.rewrites.structure.norms import is_square
 from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.diagnose.suspects import OVERFLOW_KINDS, Suspect
 from halfcheck.service.audit.diagnose.trials import Fault
+from halfcheck.service.audit.models.naming import UserNames
 from halfcheck.service.audit.report.figures import count, error, number
 from halfcheck.service.audit.report.findings import Finding, Severity
-from halfcheck.service.audit.report.runs import OutputMetrics
-from halfcheck.service.audit.subject import Subject
+from halfcheck.service.audit.report.wording import describe_outputs
+from halfcheck.service.audit.thresholds import RISK_FROM_TOLERANCE_USED
 
-# A fault that uses this share of the tolerance by itself is a risk, though the outputs hold.
-_RISK_FROM_STRAIN = 0.25
 _GUARD_OPS = frozenset({"Add", "Max", "Clip", "Div"})
 _REMEDIES = {
     "constant_underflow": "Keep this node and the readers of its result in fp32, or use a larger constant.",
@@ -29,9 +26,9 @@ _REMEDIES = {
 }
 
 
-def describe(fault: Fault, subject: Subject) -> Finding | None:
+def describe(fault: Fault, half: Format, names: UserNames) -> Finding | None:
     """None for a harmless fault that leaves no infinity behind: reporting those would be noise."""
-    half, first = subject.standard.half, fault.first
+    first = fault.first
     severity = _severity(fault, half)
     if severity is None:
         return None
@@ -42,20 +39,20 @@ def describe(fault: Fault, subject: Subject) -> Finding | None:
         kind=first.kind,
         severity=severity,
         node=first.name,
-        op_type=subject.op_types.get(first.name, first.node.op_type),
+        op_type=names.op_type(first.node),
         message=" ".join(filter(None, sentences)),
         remedy=None if severity == "info" else remedy(first),
         nodes=[suspect.name for suspect in fault.suspects],
-        tensor=first.value.name if first.value.is_initializer() else subject.tensor_name(first.value),
-        peak=worst.size if overflow else first.measure.range.peak if first.measure else None,
-        headroom=half.largest / worst.size if overflow else None,
+        tensor=first.value.name if first.value.is_initializer() else names.tensor(first.value),
+        peak=first.size if overflow else first.measure.range.peak if first.measure else None,
+        headroom=half.largest / first.size if overflow else None,
         effect=metrics.largest_error(fault.effect) if fault.effect else None,
     )
 
 
 def _severity(fault: Fault, half: Format) -> Severity | None:
     first = fault.first
-    if fault.guilty:
+    if fault.harmful:
         return "error"
     if (
         first.kind == "constant_underflow"
@@ -63,7 +60,7 @@ def _severity(fault: Fault, half: Format) -> Severity | None:
         and first.node.op_type in _GUARD_OPS
     ):
         return "warning"
-    if fault.effect and metrics.strain(fault.effect) >= _RISK_FROM_STRAIN:
+    if fault.effect and metrics.tolerance_used(fault.effect) >= RISK_FROM_TOLERANCE_USED:
         return "warning"
     return "info" if first.kind in OVERFLOW_KINDS else None
 
@@ -101,7 +98,7 @@ def _what_happens(suspect: Suspect, half: Format) -> str:
             return f"Rounding tips its input over a threshold, which changes {count(int(size), 'result')}."
         case "length_change":
             return f"Rounding changes {count(int(size), 'result')} here, and so the length of later tensors."
-    if not suspect.culprits:
+    if not suspect.causes:
         return f"Nothing overflows, but rounding errors add up. They grow most here, to {error(size)}."
     cause = f"Nothing overflows, but {half.name} has too few digits for its input"
     return f"{cause}, which gives a relative error of {error(size)}."
@@ -117,32 +114,14 @@ def _repeats(fault: Fault, worst: Suspect) -> str:
 def _consequence(fault: Fault, severity: Severity) -> str:
     if severity == "info":
         return "The outputs are not harmed on these samples."
-    if not fault.effect or metrics.strain(fault.effect) < _RISK_FROM_STRAIN:
+    if not fault.effect or metrics.tolerance_used(fault.effect) < RISK_FROM_TOLERANCE_USED:
         return "These samples do not need it, but an input that does will give NaN or infinity."
     damage = describe_outputs(fault.effect)
-    return f"With this fault alone, {damage}." if fault.first.culprits else f"In all, {damage}."
-
-
-def describe_outputs(outputs: list[OutputMetrics]) -> str:
-    """A clause on the output that fares worst."""
-    output = max(outputs, key=lambda output: metrics.strain([output]))
-    name = f"output '{output.name}'"
-    if output.shape == [0] and output.reference_shape != [0]:
-        return f"the run stops before it gives {name}"
-    if output.shape != output.reference_shape:
-        return f"{name} has shape {output.shape} instead of {output.reference_shape}"
-    if output.new_non_finite:
-        return f"{name} has {count(output.new_non_finite, 'NaN or infinite value')}"
-    if output.mismatches is not None:
-        return f"{name} differs in {count(output.mismatches, 'value')} of {math.prod(output.shape):,}"
-    by_row = not output.passed and output.relative_l2 <= output.tolerance
-    return f"{name} has a relative error of {error(output.relative_l2)}" + (
-        f", and of {error(output.worst_row or 0)} in its worst row" if by_row else ""
-    )
+    return f"With this fault alone, {damage}." if fault.first.causes else f"In all, {damage}."
 
 
 def remedy(suspect: Suspect) -> str:
-    if not suspect.culprits:
+    if not suspect.causes:
         return "Keep the arithmetic that leads here in fp32, and if need be all but the MatMuls and Convs."
     if suspect.kind == "constant_overflow":
         if suspect.size > 1e8:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from halfcheck.gpu.runtime import cpu_session
 from halfcheck.service.audit.inputs.roles import Kind, Role, role_of
-from halfcheck.service.audit.inputs.scenario import Sample
+from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.inputs.sizes import SPATIAL, Axis, Plan, Sizes
 from halfcheck.service.audit.inputs.values import MEANINGS, Drawing
 from halfcheck.service.audit.models.describe import required_inputs
@@ -19,20 +19,20 @@ from halfcheck.service.audit.models.save import save_model
 _CHEAP_TO_TRY_BYTES = 32 * 2**20
 
 
-def generate_samples(model: ir.Model, dims: dict[str, int], seed: int) -> tuple[list[Sample], list[str]]:
+def generate_samples(model: ir.Model, dims: dict[str, int], seed: int) -> tuple[list[Scenario], list[str]]:
     """Two samples, and notes on what was assumed. `dims` gives the sizes of dynamic dimensions by name."""
     inputs = required_inputs(model)
     roles = {value: role_of(value, alone=len(inputs) == 1) for value in inputs}
     sizes = Sizes(model, roles, dims)
 
-    def draw(plan: Plan, number: int) -> Sample:
+    def draw(plan: Plan, number: int) -> Scenario:
         resolved = sizes.resolve(plan)
         shapes = {
             v: [resolved[d] if isinstance(d, str) else d for d in shape] for v, shape in sizes.shapes.items()
         }
         past = max((size for name, size in resolved.items() if sizes.axes[name] == Axis.PAST), default=0)
-        return Sample(
-            f"generated {number}", Drawing(roles, shapes, past, seed, number).feeds(), generated=True
+        return Scenario(
+            f"generated {number}", Drawing(roles, shapes, past, seed, number).feeds(), "generated"
         )
 
     first = next(sizes.first_plans())
@@ -52,7 +52,7 @@ def _worth_trying(model: ir.Model, sizes: Sizes) -> bool:
     return bool(sizes.guessed & SPATIAL or (sizes.guessed and is_cheap))
 
 
-def _trial(model: ir.Model) -> Callable[[Sample], bool] | None:
+def _trial(model: ir.Model) -> Callable[[Scenario], bool] | None:
     """A test of whether the model runs on a sample. The audit itself reports a model that never does."""
     with tempfile.TemporaryDirectory(prefix="halfcheck-", ignore_cleanup_errors=True) as folder:
         save_model(model, Path(folder, "model.onnx"))
@@ -61,7 +61,7 @@ def _trial(model: ir.Model) -> Callable[[Sample], bool] | None:
         except Exception:  # ONNX Runtime's exceptions share no narrower base.
             return None
 
-    def runs(sample: Sample) -> bool:
+    def runs(sample: Scenario) -> bool:
         try:
             session.run(None, sample.feeds)
         except Exception:

@@ -19,7 +19,7 @@ from halfcheck.service.audit.inputs.readers import (
     read_tensor,
     unsupported,
 )
-from halfcheck.service.audit.inputs.scenario import Sample
+from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.models.describe import required_inputs
 from halfcheck.service.audit.models.files import files_in, listing, printable, reading, shown, unpacked
 from halfcheck.service.audit.models.protos import UniqueNames
@@ -37,7 +37,7 @@ class _Source:
     """It lay in a folder, among files that need not be samples."""
 
 
-def load_samples(paths: Iterable[str | PathLike[str]], model: ir.Model) -> tuple[list[Sample], list[str]]:
+def load_samples(paths: Iterable[str | PathLike[str]], model: ir.Model) -> tuple[list[Scenario], list[str]]:
     """The samples in `paths`, in order and in the model's declared types, and notes on what was adjusted."""
     given = [Path(path) for path in paths]
     gatherer = _Gatherer(model)
@@ -61,7 +61,7 @@ def load_samples(paths: Iterable[str | PathLike[str]], model: ir.Model) -> tuple
     samples = []
     for name, arrays in gatherer.samples:
         name = names.claim(printable(name))
-        samples.append(Sample(name, fit(arrays, name, model, notes)))
+        samples.append(Scenario(name, fit(arrays, name, model, notes)))
     return samples, list(dict.fromkeys(notes))
 
 

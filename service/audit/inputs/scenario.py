@@ -1,12 +1,28 @@
-"""One set of values for a model's inputs."""
+"""Values for a model's inputs, and where they came from."""
 
+import hashlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
+
+Source = Literal["given", "generated", "variant"]
 
 
-@dataclass(frozen=True)
-class Sample:
+@dataclass(frozen=True, eq=False)
+class Scenario:
     name: str
     feeds: dict[str, Any]
     """By input name, in the model's declared types: an array, or a list of arrays for a sequence."""
-    generated: bool = False
+    source: Source = "given"
+    description: str = ""
+    """How a variant differs from its sample."""
+
+    @property
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for name, value in sorted(self.feeds.items()):
+            for array in map(np.ascontiguousarray, value if isinstance(value, list) else [value]):
+                digest.update(repr((name, array.dtype.name, array.shape)).encode())
+                digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+        return digest.hexdigest()[:16]

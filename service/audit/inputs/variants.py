@@ -1,14 +1,13 @@
 """Harder versions of a sample: padded, longer, scaled, and with rows of zeros."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from halfcheck.service.audit.inputs.scenario import Sample
+from halfcheck.service.audit.inputs.scenario import Scenario
 
 Array = NDArray[Any]
 
@@ -18,14 +17,7 @@ _LONGER_AT_LEAST = 64
 _DATA_FROM_SIZE = 8
 
 
-@dataclass(frozen=True)
-class Variant:
-    kind: str
-    description: str
-    sample: Sample
-
-
-def variants_of(sample: Sample, model: ir.Model, seed: int) -> Iterator[Variant]:
+def variants_of(sample: Scenario, model: ir.Model, seed: int) -> Iterator[Scenario]:
     """Those that apply to these inputs. The model may still reject one."""
     arrays = {
         name: value for name, value in sample.feeds.items() if isinstance(value, np.ndarray) and value.size
@@ -38,7 +30,7 @@ def variants_of(sample: Sample, model: ir.Model, seed: int) -> Iterator[Variant]
     }
     for kind, (description, changed) in changes.items():
         if changed:
-            yield Variant(kind, description, Sample(f"{sample.name}, {kind}", sample.feeds | changed, True))
+            yield Scenario(kind, sample.feeds | changed, "variant", description)
 
 
 def _is_mask(array: Array) -> bool:

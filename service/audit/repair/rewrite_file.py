@@ -10,7 +10,7 @@ from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.rule import Rule
 from halfcheck.service.audit.models.load import load_model
 from halfcheck.service.audit.models.save import save_model
-from halfcheck.service.audit.option_checks import named_rules
+from halfcheck.service.audit.options import named_rules
 from halfcheck.service.audit.report.repair import Rewrite
 
 

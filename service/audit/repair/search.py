@@ -1,147 +1,128 @@
 """Raises the effort until a candidate holds in simulation, then answers what the target devices object to."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
+from halfcheck.gpu.measure.ranges import Ranges, observe_ranges
 from halfcheck.rewrites.registry import RULES
-from halfcheck.service.audit.compare import metrics
-from halfcheck.service.audit.devices import Targets
-from halfcheck.service.audit.repair.planner import Brief, Candidate, Effort, Planner
-from halfcheck.service.audit.repair.shares import fp16_flop_share
+from halfcheck.rewrites.rule import Purpose, Rule
+from halfcheck.rewrites.structure import walk
+from halfcheck.service.audit import thresholds
+from halfcheck.service.audit.compare.comparison import Expectation
+from halfcheck.service.audit.devices.faults import device_faults
+from halfcheck.service.audit.devices.runs import fallbacks
+from halfcheck.service.audit.devices.target import Target
+from halfcheck.service.audit.repair import regions
+from halfcheck.service.audit.repair.build import Candidate, build
+from halfcheck.service.audit.repair.plan import Plan, Risk
+from halfcheck.service.audit.repair.planner import Draft, Effort, Problem, complete, regions_at_risk
+from halfcheck.service.audit.repair.rules import Needs, apply_helpful
+from halfcheck.service.audit.repair.shares import half_flop_share
 from halfcheck.service.audit.report.findings import Finding
-from halfcheck.service.audit.study import Observation, judge_of
-from halfcheck.service.audit.subject import Subject
-
-_MOST_DEVICE_ROUNDS = 4
-_MOST_FP32_STRAIN = 0.1
-_LEAST_GAIN = 0.8
-# With most of its arithmetic back in fp32, a model is no longer an fp16 model.
-_LEAST_FP16_SHARE = 0.5
-# Inputs that the plan never saw need some of the tolerance too.
-_COMFORTABLE_STRAIN = 0.5
 
 
 @dataclass(frozen=True)
-class _Attempt:
+class Found:
     candidate: Candidate
-    effort: Effort
-    strain: Callable[[Observation], float]
-    """The share of the tolerance that it uses."""
-    samples: Sequence[Observation]
-    with_variants: Sequence[Observation]
-
-    @property
-    def on_samples(self) -> float:
-        return max(map(self.strain, self.samples))
-
-    @property
-    def overall(self) -> float:
-        return max(map(self.strain, self.with_variants))
-
-    def exceeds(self, strain: float) -> bool:
-        """Stops at the first run that does, which spares the others."""
-        return any(self.strain(seen) > strain for seen in self.with_variants)
-
-    def unless_beaten_by(self, costlier: "_Attempt") -> "_Attempt":
-        """More fp32 must earn its place."""
-        if self.on_samples > 1:
-            gains = costlier.on_samples <= 1 or costlier.on_samples < _LEAST_GAIN * self.on_samples
-            return costlier if gains else self
-        if costlier.on_samples > 1:
-            return self
-        gains = (self.exceeds(1) and not costlier.exceeds(1)) or self.exceeds(costlier.overall / _LEAST_GAIN)
-        return costlier if gains else self
-
-
-@dataclass
-class Search:
-    subject: Subject
-    brief: Brief
-    observations: Sequence[Observation]
-    """Of the samples that are not held out."""
-    targets: Targets
-    device_findings: list[Finding] = field(default_factory=list)
+    holds: bool
+    device_findings: tuple[Finding, ...]
     """What the devices were found to get wrong, in the original or in a candidate."""
 
-    def best(self) -> Candidate:
-        subject, sample = self.subject, self.observations[0].sample
-        fallbacks = self.targets.fallbacks(subject.plain, sample) if self.targets else set()
-        required = {
-            node.name or "": "ONNX Runtime's CPU provider cannot run it as it is."
-            for node in subject.simulator.refused_nodes()
-        }
-        lower = dict.fromkeys(fallbacks, "It takes the node off the CPU fallback.") | required
-        planner, banned = Planner(subject, self.brief, lower, {}), {}
-        if planner.fp32_strain > _MOST_FP32_STRAIN:
-            inexact = (name for name, rule in RULES.items() if not rule.exact)
-            banned = dict.fromkeys(
-                inexact, "It is not an identity, and it changes this model's results in fp32."
-            )
-            planner = Planner(subject, self.brief, lower, banned)
-        candidate, holds = self._climb(planner)
-        if not self.targets:
-            return candidate
-        # A rule stays only if it leaves no fallback behind, and a lowering only if the tolerance holds too.
-        left = self.targets.fallbacks(candidate.half, sample) if candidate.replaced else set()
-        settled = len(banned)
-        for name, rule in candidate.replaced.items():
-            if name in required:
-                continue
-            if name in left and (RULES[rule].lowers or name not in fallbacks):
-                banned[rule] = "The rewritten nodes would run on the CPU instead of the target."
-            elif RULES[rule].lowers and not holds:
-                banned[rule] = "The lowered model misses the tolerance."
-        return (
-            self._climb(Planner(subject, self.brief, lower, banned))[0]
-            if len(banned) > settled
-            else candidate
+
+def search(problem: Problem, targets: Sequence[Target], device_findings: tuple[Finding, ...]) -> Found:
+    on_cpu = fallbacks(targets, problem.original)
+    refused = walk.names(problem.original.program.schedule.refused_nodes())
+    lower = dict.fromkeys(on_cpu, "It takes the node off the CPU fallback.")
+    lower |= dict.fromkeys(refused, "ONNX Runtime's CPU provider cannot run it as it is.")
+    banned: dict[Rule, str] = {}
+    draft, used_in_fp32 = _draft(problem, lower, banned)
+    if used_in_fp32 > thresholds.INEXACT_RULES_MAY_USE:
+        inexact = (rule for rule in RULES.values() if not rule.exact)
+        banned = dict.fromkeys(inexact, "It is not an identity, and it changes this model's results in fp32.")
+        draft, _ = _draft(problem, lower, banned)
+    found = _climb(problem, draft, targets, device_findings)
+    # A rule stays only if it leaves no fallback behind, and a lowering only if the tolerance holds too.
+    replaced = {name: rule for name, rule in draft.plan.replaced.items() if targets and name not in refused}
+    left = fallbacks(targets, found.candidate.converted) if replaced else set()
+    dropped: dict[Rule, str] = {}
+    for name, rule in replaced.items():
+        lowers = rule.purpose is Purpose.PLACEMENT
+        if name in left and (lowers or name not in on_cpu):
+            dropped[rule] = "The rewritten nodes would run on the CPU instead of the target."
+        elif lowers and not found.holds:
+            dropped[rule] = "The lowered model misses the tolerance."
+    if not dropped:
+        return found
+    return _climb(problem, _draft(problem, lower, banned | dropped)[0], targets, found.device_findings)
+
+
+def _draft(problem: Problem, lower: Mapping[str, str], banned: Mapping[Rule, str]) -> tuple[Draft, float]:
+    """With the share of the tolerance that its rules use up before anything is rounded."""
+    original, ranges = problem.original, problem.ranges
+    source, half = original.source, original.program.half
+    heavy = (node for node in source.graph.all_nodes() if node.op_type in walk.BILINEAR_OPS)
+    large = [node for node in heavy if regions.out_of_range(node.outputs[0], ranges, half)]
+    streams = regions.large_streams(source, ranges, half)
+    at_risk = regions_at_risk(problem, Draft(Plan(), source, ranges), streams, Effort.TARGETED)
+    needs = Needs(regions.by_node([*at_risk, regions.Region(Risk.RANGE, large)]), ranges, half, lower, banned)
+    plan, model = apply_helpful(original, needs, [each.scenario for each in problem.expectations])
+    if not plan.rules:
+        return Draft(plan, model, ranges), 0.0
+    program, ranges, used = original.converter.program(model).unrounded(), Ranges(), 0.0
+    for expectation in problem.expectations:
+        outputs, seen = observe_ranges(program, expectation.scenario.feeds)
+        ranges, used = ranges.join(seen), max(used, expectation.compare_outputs(outputs).tolerance_used)
+    return Draft(plan, model, ranges), used
+
+
+def _climb(problem: Problem, draft: Draft, targets: Sequence[Target], findings: tuple[Finding, ...]) -> Found:
+    def attempt(effort: Effort) -> Candidate:
+        wrong = {node for finding in findings for node in finding.nodes}
+        return build(complete(problem, draft, effort, wrong), draft.model, problem.original)
+
+    effort, best = Effort.TARGETED, attempt(Effort.TARGETED)
+    for higher, expectations, limit in (
+        (Effort.ALL_STREAMS, problem.expectations, thresholds.PLAN_MAY_USE),
+        (Effort.ALL_BUT_MATMULS, problem.expectations, 1),
+        (Effort.HARMFUL_MATMULS, problem.samples, 1),
+    ):
+        if _exceeds(best, expectations, limit) and _earns_its_place(
+            costlier := attempt(higher), best, problem
+        ):
+            effort, best = higher, costlier
+    if _exceeds(best, problem.samples, 1):
+        return Found(best, False, findings)
+    for _ in range(thresholds.DEVICE_ROUNDS):
+        runs = [target.compare(best.converted.program, problem.samples, "fp16") for target in targets]
+        found = device_faults(runs, best.converted, problem.samples)
+        known = {node for finding in findings for node in finding.nodes}
+        new = [finding for finding in found if not known.issuperset(finding.nodes)]
+        if not new:
+            return Found(best, not found, findings)
+        findings = (*findings, *new)
+        best = attempt(effort)
+    return Found(best, False, findings)
+
+
+def _used(candidate: Candidate, expectations: Sequence[Expectation]) -> float:
+    return max(each.compare(candidate.converted.program).tolerance_used for each in expectations)
+
+
+def _exceeds(candidate: Candidate, expectations: Sequence[Expectation], limit: float) -> bool:
+    """Stops at the first run that does, which spares the others."""
+    return any(_used(candidate, [each]) > limit for each in expectations)
+
+
+def _earns_its_place(costlier: Candidate, cheaper: Candidate, problem: Problem) -> bool:
+    samples, everything = problem.samples, problem.expectations
+    shares = [half_flop_share(each.converted.model, problem.flops) for each in (costlier, cheaper)]
+    if shares[0] < min(shares[1], thresholds.LEAST_HALF_SHARE):
+        return False
+    if _exceeds(cheaper, samples, 1):
+        return not _exceeds(costlier, samples, 1) or _used(costlier, samples) < thresholds.LEAST_GAIN * _used(
+            cheaper, samples
         )
-
-    def _climb(self, planner: Planner) -> tuple[Candidate, bool]:
-        best = self._try(planner, Effort.TARGETED)
-        for effort in (Effort.ALL_STREAMS, Effort.ALL_BUT_MATMULS):
-            if best.exceeds(_COMFORTABLE_STRAIN if effort == Effort.ALL_STREAMS else 1):
-                best = best.unless_beaten_by(self._try(planner, effort))
-        if best.on_samples > 1:
-            last = self._try(planner, Effort.GUILTY_MATMULS)
-            if fp16_flop_share(last.candidate.half, self.observations) >= _LEAST_FP16_SHARE:
-                best = best.unless_beaten_by(last)
-        if best.on_samples > 1:
-            return best.candidate, False
-        return self._satisfy_devices(planner, best.effort, best.candidate)
-
-    def _try(self, planner: Planner, effort: Effort) -> _Attempt:
-        candidate = planner.build(effort, self._device_faults())
-        simulator = self.subject.simulator_of(candidate.half)
-
-        def strain(seen: Observation) -> float:
-            if seen not in candidate.results:
-                outputs = simulator.attempt(seen.sample.feeds)
-                candidate.results[seen] = self.subject.standard.compare(seen.reference, outputs)
-            return metrics.strain(candidate.results[seen])
-
-        return _Attempt(candidate, effort, strain, self.observations, self.brief.observations)
-
-    def _satisfy_devices(
-        self, planner: Planner, effort: Effort, candidate: Candidate
-    ) -> tuple[Candidate, bool]:
-        samples = [observation.sample for observation in self.observations]
-        judge = judge_of(self.subject, self.observations)
-        for _ in range(_MOST_DEVICE_ROUNDS if self.targets else 0):
-            found = self.targets.faults(candidate.half, samples, judge)
-            if not found:
-                return candidate, True
-            known = self._device_faults()
-            new = [finding for finding in found if any(node not in known for node in finding.nodes)]
-            if not new:
-                return candidate, False
-            self.device_findings += new
-            candidate = planner.build(effort, self._device_faults())
-        return candidate, not self.targets
-
-    def _device_faults(self) -> dict[str, str]:
-        return {
-            node: f"{finding.device} computes these wrongly in fp16."
-            for finding in self.device_findings
-            for node in finding.nodes
-        }
+    if _exceeds(costlier, samples, 1):
+        return False
+    mends = _exceeds(cheaper, everything, 1) and not _exceeds(costlier, everything, 1)
+    return mends or _exceeds(cheaper, everything, _used(costlier, everything) / thresholds.LEAST_GAIN)

@@ -4,31 +4,21 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import FP16
-from halfcheck.gpu.simulation.program import Simulator
+from halfcheck.gpu.simulation.program import Program
 from halfcheck.rewrites.rule import Proposal
 from halfcheck.service.audit.compare import metrics
-from halfcheck.service.audit.inputs.scenario import Sample
-from halfcheck.service.audit.subject import Subject
+from halfcheck.service.audit.inputs.scenario import Scenario
+from halfcheck.service.audit.models.conversion import Converter
+from halfcheck.service.audit.repair.plan import Gain
+from halfcheck.service.audit.thresholds import MASKED_BELOW
 
 # A site inside a loop is measured on its first trips only; the whole model is verified later anyway.
 _MOST_TRIPS = 8
-# An additive mask below this leaves nothing of a score after the softmax.
-_MASKED = -1000.0
-
-
-@dataclass(frozen=True)
-class SiteError:
-    """The worse of the relative L2 error and the worst row's share of its wider allowance."""
-
-    before: float
-    after: float
 
 
 class _AllMeasuredError(Exception):
@@ -36,12 +26,12 @@ class _AllMeasuredError(Exception):
 
 
 def measure_sites(
-    subject: Subject, model: ir.Model, proposals: Sequence[Proposal], samples: Sequence[Sample]
-) -> dict[Proposal, SiteError]:
+    model: ir.Model, proposals: Sequence[Proposal], samples: Sequence[Scenario], converter: Converter
+) -> dict[Proposal, Gain]:
     """Sites that no sample reaches are left out."""
     if not proposals:
         return {}
-    sites = [_Site(subject, proposal) for proposal in proposals]
+    sites = [_Trial(converter.with_fp32_ports(), proposal) for proposal in proposals]
     by_node = defaultdict(list)
     for site in sites:
         for node in site.proposal.nodes:
@@ -55,25 +45,23 @@ def measure_sites(
         if node is last and node in order:
             raise _AllMeasuredError
 
-    simulator = subject.simulator_of(model)
+    program = converter.program(model).unrounded()
     for sample in samples:
         for site in sites:
             site.trips = 0
         with suppress(_AllMeasuredError):
-            simulator.reference(sample.feeds, observe)
+            program.run(sample.feeds, observe)
     return {site.proposal: site.error for site in sites if site.error}
 
 
-class _Site:
-    def __init__(self, subject: Subject, proposal: Proposal) -> None:
+class _Trial:
+    def __init__(self, converter: Converter, proposal: Proposal) -> None:
         self.proposal = proposal
-        self.error: SiteError | None = None
+        self.error: Gain | None = None
         self.trips = 0
-        self._standard = subject.standard
         self._feeds: dict[str, Any] = {}
         self._versions = [
-            subject.simulator_of(subject.convert(version, ports=False))
-            for version in (proposal.before(), proposal.after())
+            converter.convert(version).program for version in (proposal.before(), proposal.after())
         ]
 
     def observe(self, node: ir.Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
@@ -84,19 +72,19 @@ class _Site:
         if self.trips < _MOST_TRIPS:
             self.trips += 1
             before, after = (self._error(version, outputs[0]) for version in self._versions)
-            earlier = self.error or SiteError(0.0, 0.0)
-            self.error = SiteError(max(before, earlier.before), max(after, earlier.after))
+            earlier = self.error or Gain(0.0, 0.0)
+            self.error = Gain(max(before, earlier.before), max(after, earlier.after))
         # Values from outside a loop are read again on each trip, so nothing needs to be held.
         self._feeds = {}
 
-    def _error(self, version: Simulator, expected: Any) -> float:
+    def _error(self, version: Program, expected: Any) -> float:
         outputs = version.attempt(self._feeds)
         if isinstance(outputs, Exception):
             return math.inf
         (result,) = outputs.values()
         if expected.dtype.kind == "f" and not self.proposal.rule.exact and result.shape == expected.shape:
             # Any finite value far enough below the scores masks as well as a huge one does.
-            masked = (expected < -FP16.largest) & (result < _MASKED) & np.isfinite(result)
+            masked = (expected < -version.half.largest) & (result < MASKED_BELOW) & np.isfinite(result)
             expected, result = np.where(masked, 0, expected), np.where(masked, 0, result)
-        (figures,) = self._standard.compare({"": expected}, {"": result})
-        return max(figures.relative_l2, (figures.worst_row or 0) / metrics.WORST_ROW_FACTOR)
+        (figures,) = metrics.Judge(version.half).assess({"": expected}, {"": result})
+        return metrics.row_adjusted(figures.relative_l2, figures.worst_row)

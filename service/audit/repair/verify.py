@@ -1,25 +1,34 @@
 """Checks a written model file, as its user will load it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
 from halfcheck.gpu.interpreter.stand_ins import may_be_random
+from halfcheck.gpu.measure.paired import Measurement
 from halfcheck.gpu.providers.cpu import run_file
 from halfcheck.gpu.runtime import RunError
 from halfcheck.service.audit.compare import metrics
-from halfcheck.service.audit.diagnose.wording import describe_outputs
+from halfcheck.service.audit.compare.comparison import Comparison, Expectation, compare_all, worst_outputs
+from halfcheck.service.audit.devices.runs import describe_run, run_on_devices
+from halfcheck.service.audit.devices.selection import Targets
+from halfcheck.service.audit.devices.target import DeviceRun
+from halfcheck.service.audit.diagnose.examine import Diagnosis
 from halfcheck.service.audit.errors import HalfcheckError
+from halfcheck.service.audit.inputs.scenario import Scenario
+from halfcheck.service.audit.models.conversion import Converted
 from halfcheck.service.audit.models.load import load_model
+from halfcheck.service.audit.models.original import Original
+from halfcheck.service.audit.repair import files
 from halfcheck.service.audit.report.figures import count, error
 from halfcheck.service.audit.report.repair import Check
-from halfcheck.service.audit.report.runs import OutputMetrics, Run
-from halfcheck.service.audit.study import Observation
-from halfcheck.service.audit.subject import Subject
+from halfcheck.service.audit.report.runs import OutputMetrics
+from halfcheck.service.audit.report.wording import describe_outputs
 
 _SIDE_BY_SIDE_UP_TO_BYTES = 2**29
 
@@ -27,49 +36,84 @@ _SIDE_BY_SIDE_UP_TO_BYTES = 2**29
 @dataclass(frozen=True)
 class Verification:
     checks: list[Check]
-    outputs: list[OutputMetrics]
-    """Of the file in simulation, over all samples."""
+    size_bytes: int
+    simulated: list[Comparison]
+    """The file itself, on each sample."""
+    in_fp32: list[Comparison]
+    on_devices: list[DeviceRun]
+    measurement: Measurement
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
 
 
-def verify_file(path: Path, size: int, subject: Subject, observations: Sequence[Observation]) -> Verification:
-    """`size` is in bytes, and includes the model's data file."""
-    checker = _full_checker(path, subject.upload)
+def verify(
+    path: Path, converted: Converted, diagnosis: Diagnosis, held_out: Sequence[Scenario], targets: Targets
+) -> Verification:
+    """`path` holds `converted`."""
+    original, expectations = diagnosis.original, diagnosis.samples.expectations
+    size = sum(file.stat().st_size for file in files.parts(path))
+    checker = _full_checker(path, original.upload)
     # ONNX Runtime takes as long to load the file as the simulation does, and needs no Python for it.
     with ThreadPoolExecutor(1) as beside:
-        runtime = beside.submit(_plain_runtime, path, subject, observations[0])
+        runtime = beside.submit(_plain_runtime, path, original, expectations[0])
         if size > _SIDE_BY_SIDE_UP_TO_BYTES:
             wait([runtime])  # Each holds its own copy of the weights.
-        simulated = _simulate_file(path, subject, observations)
-    return Verification([checker, runtime.result(), *simulated.checks], simulated.outputs)
-
-
-def _simulate_file(path: Path, subject: Subject, observations: Sequence[Observation]) -> Verification:
-    compare = subject.standard.compare
-    try:
-        model = load_model(path).model
-    except HalfcheckError as refusal:
-        reloads = Check(name="reloads", passed=False, detail=str(refusal))
-        return Verification([reloads], compare(observations[0].reference, refusal))
-    checks = [_same_ports(model, subject.upload)]
-    simulator = subject.simulator_of(model)
-    results = [compare(o.reference, simulator.attempt(o.sample.feeds)) for o in observations]
-    for name, held_out in (("simulation", False), ("held_out_samples", True)):
-        chosen = [result for result, o in zip(results, observations, strict=True) if o.held_out == held_out]
-        if chosen:
-            which = " that the plan never saw" if held_out else ""
-            checks.append(
-                _tolerance(name, metrics.worst(chosen), f"Simulated on {count(len(chosen), 'sample')}{which}")
+        if converted is original.converted:
+            measurement, in_fp32 = (
+                diagnosis.samples.measurement,
+                compare_all(original.reference, expectations),
             )
-    return Verification(checks, metrics.worst(results))
+        else:
+            measured = (
+                each.measure(converted.program, own_errors=False).measurement for each in expectations
+            )
+            measurement = reduce(Measurement.join, measured)
+            in_fp32 = compare_all(converted.program.unrounded(), expectations)
+        interface, simulated = _simulate_file(path, converted, expectations)
+    on_devices = run_on_devices(targets, converted, expectations)
+    checks = [checker, runtime.result(), interface, *_simulation_checks(simulated, held_out)]
+    checks += [
+        _device_check(run) for run in on_devices if run.precision == "fp16" and run.target in targets.required
+    ]
+    return Verification(checks, size, simulated, in_fp32, on_devices, measurement)
 
 
-def device_check(run: Run) -> Check:
-    if run.passed is None:
-        return Check(name=run.device, passed=False, detail=run.note or "It did not run.")
-    where = f"{run.evidence.capitalize()} on {run.device}" + (
-        " (software adapter)" if run.hardware is False else ""
+def _simulate_file(
+    path: Path, converted: Converted, expectations: Sequence[Expectation]
+) -> tuple[Check, list[Comparison]]:
+    """A model that fails already is not read again: its file could only fail too."""
+    results = compare_all(converted.program, expectations)
+    model = converted.model
+    if all(result.passed for result in results):
+        try:
+            model = load_model(path).model
+        except HalfcheckError as refusal:
+            return Check(name="reloads", passed=False, detail=str(refusal)), results
+        results = compare_all(converted.converter.program(model), expectations)
+    return _same_ports(model, converted), results
+
+
+def _simulation_checks(results: Sequence[Comparison], held_out: Sequence[Scenario]) -> Iterator[Check]:
+    for name, unseen, which in (
+        ("simulation", False, ""),
+        ("held_out_samples", True, " that the plan never saw"),
+    ):
+        if chosen := [result for result in results if (result.scenario in held_out) == unseen]:
+            yield _tolerance(
+                name, worst_outputs(chosen), f"Simulated on {count(len(chosen), 'sample')}{which}"
+            )
+
+
+def _device_check(run: DeviceRun) -> Check:
+    target, device = run.target, run.target.provider.name
+    if not run.comparisons:
+        return Check(name=device, passed=False, detail=describe_run(run) or "It did not run.")
+    adapter = " (software adapter)" if target.hardware is False else ""
+    return _tolerance(
+        device, worst_outputs(run.comparisons), f"{target.evidence.capitalize()} on {device}{adapter}"
     )
-    return _tolerance(run.device, run.outputs, where)
 
 
 def _tolerance(name: str, outputs: list[OutputMetrics], where: str) -> Check:
@@ -106,25 +150,24 @@ def _check_without(path: Path, op_types: list[str]) -> None:
     onnx.checker.check_model(relabelled, full_check=True)
 
 
-def _plain_runtime(path: Path, subject: Subject, observation: Observation) -> Check:
+def _plain_runtime(path: Path, original: Original, expectation: Expectation) -> Check:
     try:
-        outputs = run_file(path, observation.sample.feeds)
+        outputs = run_file(path, expectation.scenario.feeds)
     except RunError as failure:
         return Check(name="onnxruntime", passed=False, detail=str(failure))
     where = "It loads and runs in plain ONNX Runtime"
-    if outputs is None or may_be_random(subject.op_types.values()):
+    if outputs is None or may_be_random(original.names.op_types.values()):
         return Check(name="onnxruntime", passed=True, detail=f"{where}; its values there were not compared.")
     return _tolerance(
         "onnxruntime",
-        subject.standard.compare(observation.reference, outputs),
+        expectation.compare_outputs(outputs).outputs,
         f"{where}. On its CPU provider",
     )
 
 
-def _same_ports(model: ir.Model, upload: ir.Model) -> Check:
-    def ports(graph: ir.Graph) -> list[list[tuple[str | None, ir.TypeProtocol | None]]]:
-        return [[(value.name, value.type) for value in side] for side in (graph.inputs, graph.outputs)]
-
-    same = ports(model.graph) == ports(upload.graph)
+def _same_ports(model: ir.Model, converted: Converted) -> Check:
+    wanted, graphs = converted.converter.port_types, (model.graph, converted.source.graph)
+    written, uploaded = ([*graph.inputs, *graph.outputs] for graph in graphs)
+    same = [(v.name, v.dtype) for v in written] == [(v.name, wanted.get(v.name or "")) for v in uploaded]
     verb = "are the" if same else "differ from the"
     return Check(name="interface", passed=same, detail=f"Input and output names and types {verb} upload's.")

@@ -2,19 +2,17 @@ import numpy as np
 import pytest
 
 from halfcheck.gpu.providers import PROVIDERS
-from halfcheck.rewrites.convert import to_fp16
-from halfcheck.service.audit.devices import Targets
-from halfcheck.service.audit.devices.target import Outcome, PredictedTarget
-from halfcheck.service.audit.inputs.scenario import Sample
-from tests.device_graphs import WEBGPU_FAULTS, judge_against, run_of, typed
+from halfcheck.service.audit.devices.faults import device_faults
+from halfcheck.service.audit.devices.target import Outcome, PredictedTarget, Target
+from tests.device_graphs import WEBGPU_FAULTS, converted, expectations, run_of, typed
 from tests.faults import LAST
 
 LARGE = {"x": np.full((2, 16), 5000, np.float32)}
 
 
 def faults(target, model, *feeds):
-    samples = [Sample("s", each) for each in feeds]
-    return Targets([target]).faults(to_fp16(model), samples, judge_against(model, *feeds))
+    half, expected = converted(model), expectations(model, *feeds)
+    return list(device_faults([target.compare(half.program, expected, "fp16")], half, expected))
 
 
 @pytest.mark.parametrize("node", WEBGPU_FAULTS)
@@ -96,6 +94,8 @@ def test_a_graph_that_holds_has_no_fault(webgpu):
 
 def test_a_failure_that_no_kernel_explains_is_still_an_error():
     class Spoiling(PredictedTarget):
+        compare = Target.compare
+
         def run(self, model, feeds, precision, *, placed):
             done = super().run(model, feeds, precision, placed=placed)
             spoiled = [

@@ -6,14 +6,14 @@ import onnx_ir as ir
 import pytest
 
 from halfcheck.gpu.providers import PROVIDERS
-from halfcheck.rewrites.convert import to_fp16
+from halfcheck.rewrites.convert import to_half
 from halfcheck.rewrites.driver import apply, propose
 from halfcheck.rewrites.registry import RULES
-from halfcheck.service.audit.devices import Targets
+from halfcheck.service.audit.devices.runs import fallbacks
 from halfcheck.service.audit.devices.target import PredictedTarget
 from halfcheck.service.audit.inputs.generate import generate_samples
 from halfcheck.service.audit.models.load import load_model
-from tests.device_graphs import judge_against, on_cpu, run_of
+from tests.device_graphs import converted, on_cpu, run_of, run_on
 from tests.support import minilm_file
 
 LIGHT_MODELS = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
@@ -38,11 +38,10 @@ def test_lowering_moves_lrn_to_the_gpu(webgpu, tmp_path, name):
     ir.save(with_random_weights(name), tmp_path / "model.onnx", external_data="weights")
     model = load_model(tmp_path / "model.onnx").model
     lrns = {node.name for node in model.graph if node.op_type == "LRN"}
-    targets = Targets([webgpu])
     assert len(lrns) == 2
-    assert targets.fallbacks(to_fp16(model), None) == lrns
+    assert fallbacks([webgpu], converted(model)) == lrns
     apply(model, propose(model, RULES["lrn_to_pool"]))
-    layout = webgpu.run(to_fp16(model), [], "fp16", placed=True).layout
+    layout = webgpu.run(to_half(model), [], "fp16", placed=True).layout
     assert all(site.on_gpu for site in layout.places.values())
 
 
@@ -58,11 +57,8 @@ def test_an_audit_of_inception_moves_lrn_to_the_gpu(webgpu, run_audit):
 def test_every_cpu_node_of_minilm_has_a_reason(webgpu):
     model = load_model(minilm_file()).model
     samples = generate_samples(model, {"batch_size": 1, "sequence_length": 8}, 0)[0][:1]
-    targets = Targets(
-        [webgpu, PredictedTarget(PROVIDERS["webgpu"], 0), PredictedTarget(PROVIDERS["cuda"], 0)]
-    )
-    judge = judge_against(model, samples[0].feeds)
-    measured, predicted, cuda = targets.runs("original", "fp32", model, samples, judge)
+    targets = [webgpu, PredictedTarget(PROVIDERS["webgpu"], 0), PredictedTarget(PROVIDERS["cuda"], 0)]
+    measured, predicted, cuda = (run_on(target, model, samples[0].feeds) for target in targets)
 
     assert measured.evidence == "measured" and measured.error < 1e-4
     assert [each.node for each in measured.placement] == [node.name for node in model.graph]

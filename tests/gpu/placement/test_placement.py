@@ -9,13 +9,11 @@ import pytest
 from halfcheck.gpu.placement.trace import read_trace
 from halfcheck.gpu.placement.traced import traced_layout
 from halfcheck.gpu.providers import PROVIDERS
-from halfcheck.rewrites.convert import to_fp16
-from halfcheck.service.audit.devices import Targets
+from halfcheck.rewrites.convert import to_half
 from halfcheck.service.audit.devices.target import PredictedTarget
-from halfcheck.service.audit.inputs.scenario import Sample
-from tests.device_graphs import CPU, CUDA, WEBGPU, judge_against, on_cpu, run_of, typed
+from tests.device_graphs import CPU, CUDA, WEBGPU, on_cpu, run_of, run_on, typed
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 IMAGE = {"x": np.random.default_rng(0).standard_normal((2, 4, 6, 6), np.float32)}
 NETWORK = """g (float[N, 4, 6, 6] x) => (float[N, M] y) {
     [double] v = Add(w, w)
@@ -38,8 +36,7 @@ def network():
 
 
 def place(target, model, feeds, precision="fp32"):
-    judge = judge_against(model, feeds)
-    return Targets([target]).runs("original", precision, model, [Sample("s", feeds)], judge)[0]
+    return run_on(target, model, feeds, precision=precision)
 
 
 @pytest.fixture(params=["measured", "predicted"])
@@ -116,7 +113,7 @@ def test_nodes_of_a_branch_that_is_not_taken_are_placed_too(target):
 
 
 def test_an_op_that_is_expanded_stays_on_the_gpu(target):
-    model = to_fp16(typed("g (float[4] x) => (float[4] y) { [mish] y = Mish(x) }"))
+    model = to_half(typed("g (float[4] x) => (float[4] y) { [mish] y = Mish(x) }"))
     (entry,) = place(target, model, {"x": np.ones(4, np.float32)}, "fp16").placement
     assert (entry.provider, entry.reason) == (WEBGPU, "Expanded into the ops that define it.")
 
@@ -142,7 +139,7 @@ def test_names_with_brackets_and_line_breaks_survive_the_log(webgpu):
 def test_a_run_that_left_everything_to_the_cpu_says_so(webgpu, monkeypatch):
     monkeypatch.setattr(webgpu, "hardware", True)
     model = typed("g (float[2, 4, 6, 6] x) => (float[2, 4, 6, 6] y) { [lrn] y = LRN<size = 3>(x) }")
-    run = place(webgpu, to_fp16(model), IMAGE, "fp16")
+    run = place(webgpu, to_half(model), IMAGE, "fp16")
     assert run.note == "WebGPU loaded, but the CPU provider ran every node."
     assert (run.placement_summary.gpu_flop_share, run.latency_ms) == (0, None)
 

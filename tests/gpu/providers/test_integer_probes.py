@@ -4,7 +4,8 @@ import pytest
 
 from halfcheck.gpu.providers.integer_probes import Probe, find_defects
 from halfcheck.gpu.simulation.program import run_reference
-from halfcheck.service.audit.devices import Targets
+from halfcheck.service.audit.devices.integers import integer_findings
+from halfcheck.service.audit.devices.selection import Targets
 from tests.device_graphs import typed
 
 BOOL, INT8, INT32, INT64, UINT8, UINT32 = (
@@ -102,7 +103,7 @@ def test_webgpu_differs_only_in_a_sum_that_overflows(webgpu):
         [same] r = Equal(c, c)
         [total] s = ReduceSum(b)
     }""")
-    (finding,) = Targets([webgpu]).integer_findings(model)
+    (finding,) = integer_findings(Targets((webgpu,)), model)
     assert (finding.node, finding.severity, finding.device) == ("total", "info", "webgpu")
     assert finding.message == (
         "On WebGPU, ReduceSum of int32 wraps instead of saturating: "
@@ -116,6 +117,6 @@ def test_a_wrong_device_gets_one_warning_for_all_its_nodes(webgpu, monkeypatch):
         [above] p = Greater(a, b)
         [below] q = Greater(b, a)
     }""")
-    (finding,) = Targets([webgpu]).integer_findings(model)
+    (finding,) = integer_findings(Targets((webgpu,)), model)
     assert (finding.severity, finding.nodes) == ("warning", ["above", "below"])
     assert "as signed: Greater(0, 2147483648) gives True where the CPU gives False" in finding.message

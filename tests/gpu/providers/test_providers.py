@@ -14,10 +14,12 @@ from halfcheck.gpu.providers.process import DeviceProcess
 from halfcheck.gpu.providers.session import DeviceSession
 from halfcheck.gpu.providers.wire import read_values, write_values
 from halfcheck.service.audit import CannotRunError
-from halfcheck.service.audit.devices import Targets, list_devices, targets
-from halfcheck.service.audit.inputs.scenario import Sample
+from halfcheck.service.audit.devices import list_devices, selection
+from halfcheck.service.audit.devices.runs import run_on_devices, run_records
+from halfcheck.service.audit.devices.selection import Targets, open_targets
+from halfcheck.service.audit.models.naming import UserNames
 from halfcheck.service.audit.options import AuditSettings
-from tests.device_graphs import judge_against, typed
+from tests.device_graphs import converted, expectations, run_on, typed
 from tests.support import parse
 
 NEGATE = "g (float[3] x) => (float[3] y) { [neg] y = Neg(x) }"
@@ -33,10 +35,10 @@ CRASHING = "g (float[3] x) => (float[3] y, int64 q) { [neg] y = Neg(x) [div] q =
 without_cuda = pytest.mark.skipif(not PROVIDERS["cuda"].missing(), reason="needs a build without CUDA")
 
 
-def runs_of(chosen, model, precision="fp32"):
-    return chosen.runs(
-        "original", precision, model, [Sample("s", FEEDS)], judge_against(typed(NEGATE), FEEDS)
-    )
+def runs_of(chosen):
+    model = typed(NEGATE)
+    runs = run_on_devices(chosen, converted(model), expectations(model, FEEDS))
+    return list(run_records("original", runs, UserNames(model), FEEDS))
 
 
 @without_cuda
@@ -53,45 +55,44 @@ def test_the_list_names_the_adapter_or_the_reason(webgpu):
 @without_cuda
 def test_a_named_device_that_is_not_installed_stops_the_audit():
     with pytest.raises(CannotRunError, match=r"Device tensorrt cannot be used: .* no TensorRT provider"):
-        Targets.select(AuditSettings(devices=["tensorrt"]))
+        open_targets(AuditSettings(devices=["tensorrt"])).__enter__()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Vulkan serves WebGPU on Linux only")
 def test_a_named_device_without_a_driver_stops_the_audit(webgpu, monkeypatch, tmp_path):
     monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "absent.json"))
     with pytest.raises(CannotRunError, match="Device webgpu cannot be used: Vulkan found no driver"):
-        Targets.select(AuditSettings(devices=["webgpu"]))
+        open_targets(AuditSettings(devices=["webgpu"])).__enter__()
 
 
 def test_auto_starts_no_process_on_a_machine_without_a_gpu(monkeypatch):
-    monkeypatch.setattr(targets, "machine_may_have_gpu", lambda: False)
+    monkeypatch.setattr(selection, "machine_may_have_gpu", lambda: False)
     monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("started a process"))
-    with Targets.select(AuditSettings()) as chosen:
-        assert not chosen
-        assert runs_of(chosen, typed(NEGATE)) == []
-        (outlook,) = runs_of(chosen, typed(NEGATE), "fp16")
+    with open_targets(AuditSettings()) as chosen:
+        assert not chosen.required
+        (outlook,) = runs_of(chosen)
     assert (outlook.device, outlook.evidence, outlook.passed) == ("cuda", "predicted", None)
     assert "onnxruntime-gpu 1." in outlook.note
 
 
 def test_none_predicts_nothing():
-    with Targets.select(AuditSettings(devices=["none"])) as chosen:
-        assert runs_of(chosen, typed(NEGATE), "fp16") == []
+    with open_targets(AuditSettings(devices=["none"])) as chosen:
+        assert runs_of(chosen) == []
 
 
 @without_cuda
 def test_auto_takes_hardware_only(webgpu, monkeypatch):
-    monkeypatch.setattr(targets, "machine_may_have_gpu", lambda: True)
+    monkeypatch.setattr(selection, "machine_may_have_gpu", lambda: True)
     before = psutil.Process().children()
-    with Targets.select(AuditSettings()) as chosen:
-        assert bool(chosen) == webgpu.hardware
+    with open_targets(AuditSettings()) as chosen:
+        assert bool(chosen.required) == webgpu.hardware
     assert psutil.Process().children() == before
 
 
 @pytest.mark.parametrize("hardware", [False, True])
 def test_only_hardware_is_timed(webgpu, monkeypatch, hardware):
     monkeypatch.setattr(webgpu, "hardware", hardware)
-    (run,) = runs_of(Targets([webgpu]), typed(NEGATE))
+    run = run_on(webgpu, typed(NEGATE), FEEDS)
     assert (run.evidence, run.passed, run.hardware) == ("measured", True, hardware)
     assert bool(run.latency_ms) == hardware
     assert ("software" in (run.note or "")) != hardware
@@ -99,9 +100,10 @@ def test_only_hardware_is_timed(webgpu, monkeypatch, hardware):
 
 def test_tf32_is_a_run_of_its_own(webgpu, monkeypatch):
     monkeypatch.setattr(webgpu.provider, "has_tf32", True)
-    assert [(run.precision, run.passed) for run in runs_of(Targets([webgpu]), typed(NEGATE))] == [
+    assert [(run.precision, run.passed) for run in runs_of(Targets((webgpu,)))] == [
         ("fp32", True),
         ("tf32", True),
+        ("fp16", True),
     ]
 
 
@@ -125,10 +127,10 @@ def test_a_session_that_dropped_its_provider_is_refused(tmp_path, capfd):
 
 def test_a_crash_fails_only_its_run(webgpu):
     crashing = parse(CRASHING, lowest=np.int64(-(2**63)), minus_one=np.int64(-1))
-    (run,) = runs_of(Targets([webgpu]), crashing)
+    run = run_on(webgpu, crashing, FEEDS, reference=typed(NEGATE))
     assert (run.evidence, run.passed) == ("not_run", None)
     assert "its process crashed (Floating point exception)" in run.note
-    assert runs_of(Targets([webgpu]), typed(NEGATE))[0].passed
+    assert run_on(webgpu, typed(NEGATE), FEEDS).passed
 
 
 def test_a_hang_fails_its_run(webgpu):
@@ -162,8 +164,7 @@ def test_a_random_model_gets_the_simulators_noise(webgpu):
         [sum] y = Sum(x, a, b)
     }""")
     feeds = [{"x": np.ones(size, np.float32)} for size in (3, 7)]
-    samples = [Sample("s", each) for each in feeds]
-    (run,) = Targets([webgpu]).runs("original", "fp32", model, samples, judge_against(model, *feeds))
+    run = run_on(webgpu, model, *feeds)
     assert run.error < 1e-6
     assert run.placement[0].reason == "WebGPU has no RandomNormalLike kernel."
 

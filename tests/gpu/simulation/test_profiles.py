@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from halfcheck.gpu.simulation import half_sums
-from halfcheck.gpu.simulation.devices import device_profile
+from halfcheck.gpu.simulation.devices import ARITHMETICS
 from halfcheck.gpu.simulation.program import simulate
-from halfcheck.rewrites.convert import to_fp16
+from halfcheck.rewrites.convert import to_half
 from halfcheck.service.audit.compare.metrics import largest_error, passed
 from halfcheck.service.audit.models.load import load_model
 from tests.device_graphs import judge_against, typed
@@ -32,11 +32,11 @@ LARGE = {"given": np.random.default_rng(0).standard_normal((2, 4, 8), np.float32
 def norm(name):
     # ONNX Runtime's fusion makes an invalid graph of a layer norm that directly follows the input's Cast.
     graph = f"g (float[2, 4, 8] given) => (float[2, 4, 8] y) {{ [neg] x = Neg(given) {NORMS[name]} }}"
-    return to_fp16(typed(graph, last=LAST, two=2.0, one=1.0, eps=1e-3, w=np.arange(1, 9, dtype=np.float32)))
+    return to_half(typed(graph, last=LAST, two=2.0, one=1.0, eps=1e-3, w=np.arange(1, 9, dtype=np.float32)))
 
 
 def predicted(device, model, feeds):
-    return judge_against(model, feeds)([simulate(model, feeds, device_profile(device, model))])
+    return judge_against(model, feeds)([simulate(model, feeds, ARITHMETICS[device])])
 
 
 def measured(webgpu, model, feeds):
@@ -49,12 +49,12 @@ def measured(webgpu, model, feeds):
 def test_the_simulated_verdict_is_the_devices_on_every_fault_graph(webgpu, name, tmp_path):
     case = CASES[name]
     loaded = load_model(case.write(tmp_path)[0]).model
-    model, judge = to_fp16(loaded), judge_against(loaded, case.feeds)
+    model, judge = to_half(loaded), judge_against(loaded, case.feeds)
     on_device = webgpu.run(model, [case.feeds], "fp16", placed=False)
     assert on_device.error is None
     assert passed(judge(on_device.outputs)) == case.safe
     assert passed(judge([simulate(model, case.feeds)])) == case.safe
-    assert passed(judge([simulate(model, case.feeds, device_profile("webgpu", model))])) == case.safe
+    assert passed(judge([simulate(model, case.feeds, ARITHMETICS["webgpu"])])) == case.safe
 
 
 @pytest.mark.parametrize("name", KERNEL_CASES)
@@ -88,7 +88,7 @@ def test_what_keeps_a_layer_norm_from_being_fused(webgpu, epsilon, opset, fused)
         {body}
         [back] z = Transpose<perm = [0, 2, 1]>(y)
     }}"""
-    model = to_fp16(typed(graph, opset, two=2.0, eps=epsilon, w=np.float32([1, 2, 3, 4])))
+    model = to_half(typed(graph, opset, two=2.0, eps=epsilon, w=np.float32([1, 2, 3, 4])))
     assert passed(measured(webgpu, model, LARGE)) == passed(predicted("webgpu", model, LARGE)) == fused
 
 

@@ -7,16 +7,23 @@ import onnx_ir as ir
 import pytest
 
 from halfcheck.gpu.formats import BF16, FP16
-from halfcheck.gpu.measure import statistics as probes
-from halfcheck.gpu.measure.paired import run_twin
+from halfcheck.gpu.interpreter.schedule import Schedule
+from halfcheck.gpu.measure import statistics
+from halfcheck.gpu.measure.paired import run_paired
 from halfcheck.gpu.runtime import cpu_session
-from halfcheck.gpu.simulation.program import Simulator, run_reference, simulate
-from halfcheck.rewrites.convert import to_fp16
+from halfcheck.gpu.simulation.program import Program, simulate
+from halfcheck.rewrites.convert import to_half
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.rescale import rescale
+from halfcheck.rewrites.retype import source_of
 from halfcheck.service.audit.models.load import load_model
 from tests.faults import normal
 from tests.support import parse
+
+
+def program(model):
+    return Program(Schedule(model, source_of=source_of))
+
 
 OPS = {
     "Add": np.add,
@@ -56,7 +63,7 @@ def test_rounding_and_its_counts_match_numpy(half, dtype, size):
     with np.errstate(all="ignore"):
         expected = values.astype(dtype).astype(np.float32)
     np.testing.assert_array_equal(half.round(values), expected)
-    sizes = probes.magnitudes(values, probes.value_range(values), half)
+    sizes = statistics.magnitudes(values, statistics.value_range(values), half)
     assert sizes.overflowed == np.sum(np.isinf(expected) & np.isfinite(values))
     assert sizes.flushed == np.sum((expected == 0) & (values != 0))
     assert sizes.smallest == np.nanmin(np.abs(values[values != 0]))
@@ -83,11 +90,11 @@ def test_random_graphs_equal_numpy_bit_for_bit(prepared, seed):
         with np.errstate(all="ignore"):
             values[f"v{i}"] = OPS[op](*(values[name].astype(dtype) for name in operands))
     model = prepared(f"g (float[64] v0) => (float[64] v11) {{ {' '.join(lines)} }}", v1=values["v1"])
-    half, feeds = to_fp16(model, keep), {"v0": values["v0"]}
+    half, feeds = to_half(model, keep), {"v0": values["v0"]}
     np.testing.assert_array_equal(simulate(half, feeds)["v11"], values["v11"].astype(np.float32))
-    twin = run_twin(Simulator(half), feeds, own_errors=True)
-    np.testing.assert_array_equal(twin.half["v11"], values["v11"].astype(np.float32))
-    np.testing.assert_array_equal(twin.reference["v11"], whole(model, feeds)[0])
+    paired = run_paired(program(half), feeds, own_errors=True)
+    np.testing.assert_array_equal(paired.rounded["v11"], values["v11"].astype(np.float32))
+    np.testing.assert_array_equal(paired.unrounded["v11"], whole(model, feeds)[0])
     whole(half, feeds)
 
 
@@ -130,13 +137,13 @@ def test_awkward_graphs_convert_check_load_and_agree(prepared, name):
         AWKWARD[name], second_axis=np.array([1]), yes=np.array(True), gain=normal(6), **constants
     )
     feeds = {"x": normal(4, 6)}
-    half = to_fp16(model)
+    half = to_half(model)
     ports = [[(v.name, v.dtype) for v in (*m.graph.inputs, *m.graph.outputs)] for m in (model, half)]
     assert ports[0] == ports[1]
     assert any(v.dtype == ir.DataType.FLOAT16 for node in half.graph.all_nodes() for v in node.outputs)
     runs = (
         whole(model, feeds),
-        run_reference(half, feeds).values(),
+        program(half).unrounded().run(feeds).values(),
         simulate(half, feeds).values(),
         whole(half, feeds, optimize=True),
     )
@@ -147,7 +154,7 @@ def test_awkward_graphs_convert_check_load_and_agree(prepared, name):
 
 
 def test_constants_are_rounded_and_not_clamped(prepared):
-    half = to_fp16(prepared("g (float[2] x) => (float[2] y) { y = Mul(x, c) }", c=np.float32([1e6, 1e-9])))
+    half = to_half(prepared("g (float[2] x) => (float[2] y) { y = Mul(x, c) }", c=np.float32([1e6, 1e-9])))
     assert half.graph.initializers["c"].const_value.numpy().tolist() == [np.inf, 0]
 
 
@@ -158,8 +165,8 @@ def test_a_half_run_takes_its_own_branch(prepared):
             { q = Abs(x) }> }""",
         one=1.0,
     )
-    twin = run_twin(Simulator(to_fp16(model)), {"x": np.array(1.0001, np.float32)}, own_errors=True)
-    assert (twin.reference["y"] < 0, twin.half["y"]) == (True, 1)
+    paired = run_paired(program(to_half(model)), {"x": np.array(1.0001, np.float32)}, own_errors=True)
+    assert (paired.unrounded["y"] < 0, paired.rounded["y"]) == (True, 1)
 
 
 @pytest.mark.parametrize("seed", range(6))

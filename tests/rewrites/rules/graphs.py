@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 from halfcheck.gpu.runtime import cpu_session
 from halfcheck.gpu.simulation.program import simulate
-from halfcheck.rewrites.convert import to_fp16
+from halfcheck.rewrites.convert import to_half
 from halfcheck.rewrites.driver import Proposal, Refusal, apply_everywhere, propose
 from halfcheck.rewrites.registry import RULES
 from halfcheck.service.audit.models.load import load_model
@@ -118,7 +118,7 @@ def run_by_the_standard(model, feeds):
 
 
 def run_in_fp16(model, feeds):
-    return next(iter(simulate(to_fp16(model), feeds).values()))
+    return next(iter(simulate(to_half(model), feeds).values()))
 
 
 def rewritten(model, *rules):

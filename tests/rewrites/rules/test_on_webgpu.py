@@ -7,7 +7,7 @@ from halfcheck.gpu.providers import PROVIDERS
 from halfcheck.gpu.providers.base import DeviceError
 from halfcheck.gpu.providers.process import DeviceProcess
 from halfcheck.gpu.runtime import CPU_PROVIDER
-from halfcheck.rewrites.convert import to_fp16
+from halfcheck.rewrites.convert import to_half
 from tests.rewrites.rules.examples import RMS
 from tests.rewrites.rules.graphs import Graph, noise, rewritten, run, worst_row_error
 from tests.rewrites.rules.oracles import boundaries, exact_lrn
@@ -61,6 +61,6 @@ def test_max_scaled_norm_runs_wholly_on_it(webgpu):
     x = (noise(1, 4, 768) * np.array([0, 3e-3, 1, 12000])[:, None]).astype(np.float16)
     graph = Graph(f"{RMS}; y = Div(x, r)", {"x": x}, {"eps": 1e-12})
     (expected,) = run(graph.model(), graph.typed_feeds())
-    y, on_cpu = webgpu(to_fp16(rewritten(graph.model(), "max_scaled_norm")), graph.typed_feeds())
+    y, on_cpu = webgpu(to_half(rewritten(graph.model(), "max_scaled_norm")), graph.typed_feeds())
     assert on_cpu == []
     assert worst_row_error(y, expected) < 5e-3

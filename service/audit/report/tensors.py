@@ -6,35 +6,32 @@ import onnx_ir as ir
 
 from halfcheck.gpu.measure.paired import Measurement
 from halfcheck.gpu.measure.statistics import LOWEST_BIN
+from halfcheck.gpu.simulation.rounding import format_of
 from halfcheck.rewrites.provenance import origin
-from halfcheck.rewrites.retype import FLOAT16
 from halfcheck.rewrites.structure import walk
+from halfcheck.service.audit.models.naming import UserNames
 from halfcheck.service.audit.report.base import GraphName
 from halfcheck.service.audit.report.findings import TensorStats
 from halfcheck.service.audit.report.repair import Rewrite
-from halfcheck.service.audit.subject import Subject
 
 
 def tensor_table(
-    graph: GraphName, model: ir.Model, measurement: Measurement, subject: Subject
+    graph: GraphName, model: ir.Model, measurement: Measurement, names: UserNames
 ) -> Iterator[TensorStats]:
-    half = subject.standard.half
     for node in model.graph.all_nodes():
-        if subject.is_added_cast(node) and not any(value and value.is_graph_input() for value in node.inputs):
+        if names.is_added_cast(node) and not any(value and value.is_graph_input() for value in node.inputs):
             continue
         for value in node.outputs:
             if (measure := measurement.tensors.get(value)) is None:
                 continue
-            stored_as = subject.simulator.format_of(value)
+            stored_as = format_of(value)
             bounds, sizes = measure.range, measure.magnitudes
             yield TensorStats(
                 graph=graph,
-                name=subject.tensor_name(value),
+                name=names.tensor(value),
                 node=origin(node),
                 op_type=node.op_type,
-                dtype="bfloat16"
-                if value.dtype == FLOAT16 and half.name == "bf16"
-                else dtype_name(value) or "",
+                dtype=dtype_name(value) or "",
                 shape=list(measure.shape),
                 minimum=bounds.minimum,
                 maximum=bounds.maximum,
@@ -43,7 +40,7 @@ def tensor_table(
                 headroom=stored_as.largest / bounds.peak if stored_as and bounds.peak else None,
                 overflowed=sizes.overflowed if stored_as else 0,
                 flushed=sizes.flushed if stored_as else 0,
-                own_error=measure.own.total if measure.own else None,
+                own_error=measure.own.total if measure.own and graph == "original" else None,
                 error=measure.error,
                 histogram={LOWEST_BIN + i: n for i, n in enumerate(sizes.histogram.tolist()) if n},
             )
@@ -53,17 +50,18 @@ def dtype_name(value: ir.Value) -> str | None:
     return None if value.dtype is None else value.dtype.numpy().name
 
 
-def with_effects(rewrites: list[Rewrite], tensors: list[TensorStats], subject: Subject) -> list[Rewrite]:
+def with_effects(rewrites: list[Rewrite], tensors: list[TensorStats], reference: ir.Model) -> list[Rewrite]:
     """A kept change that was not measured by itself gets the error where its nodes hand values on."""
     errors: dict[tuple[GraphName, str], float] = {(t.graph, t.node): t.error for t in tensors}
-    nodes = {node.name: node for node in subject.wide.graph.all_nodes()}
-    for rewrite in rewrites:
-        if rewrite.status == "kept" and rewrite.error_before is None:
-            members = set(rewrite.nodes)
-            exits = [n for n in rewrite.nodes if not members >= (walk.names(walk.readers(nodes[n])) or {""})]
-            before, after = (
-                [errors[g, n] for n in exits if (g, n) in errors] for g in ("original", "rewritten")
-            )
-            if before and after:
-                rewrite.error_before, rewrite.error_after = max(before), max(after)
-    return rewrites
+    nodes = {node.name: node for node in reference.graph.all_nodes()}
+
+    def with_effect(rewrite: Rewrite) -> Rewrite:
+        if rewrite.status != "kept" or rewrite.error_before is not None:
+            return rewrite
+        members = set(rewrite.nodes)
+        exits = [n for n in rewrite.nodes if not members >= (walk.names(walk.readers(nodes[n])) or {""})]
+        before, after = ([errors[g, n] for n in exits if (g, n) in errors] for g in ("original", "rewritten"))
+        effect = {"error_before": max(before), "error_after": max(after)} if before and after else {}
+        return rewrite.model_copy(update=effect)
+
+    return list(map(with_effect, rewrites))

@@ -1,0 +1,94 @@
+"""Turns fp32 graphs into programs in one half-precision format."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from halfcheck.gpu.formats import Format
+from halfcheck.gpu.interpreter import schemas
+from halfcheck.gpu.interpreter.schedule import Schedule
+from halfcheck.gpu.simulation.program import Program
+from halfcheck.rewrites.convert import HalfSlots, RuntimeSlots, to_half
+from halfcheck.rewrites.retype import FLOAT, HALF_TYPES, source_of
+
+
+@dataclass(frozen=True)
+class Converter:
+    half: Format
+    seed: int
+    port_types: Mapping[str, ir.DataType]
+    """Inputs and outputs that it does not name stay in fp32."""
+    runtime_slots: RuntimeSlots
+
+    @classmethod
+    def for_upload(cls, upload: ir.Model, half: Format, seed: int) -> Self:
+        ports = (*upload.graph.inputs, *upload.graph.outputs)
+        return cls(half, seed, {v.name: v.dtype for v in ports if v.name and v.dtype}, _runtime_slots(upload))
+
+    def with_fp32_ports(self) -> Self:
+        return replace(self, port_types={})
+
+    def program(self, model: ir.Model) -> Program:
+        """Of a graph as it is typed."""
+        return Program(Schedule(model, self.seed, source_of), self.half)
+
+    def convert(self, source: ir.Model, keep_fp32: Iterable[str] = ()) -> "Converted":
+        kept = frozenset(keep_fp32)
+        model = to_half(
+            source,
+            kept,
+            half=self.half.dtype,
+            port_types=self.port_types,
+            signatures=self.runtime_slots,
+            narrow=self.half.narrow,
+        )
+        return Converted(self.program(model), source, kept, self)
+
+
+@dataclass(frozen=True, eq=False)
+class Converted:
+    """A half-precision program, and what it was made from."""
+
+    program: Program
+    source: ir.Model
+    """The same graph in fp32."""
+    kept_fp32: frozenset[str]
+    converter: Converter
+
+    @property
+    def model(self) -> ir.Model:
+        return self.program.model
+
+    def keeping(self, nodes: Iterable[str]) -> "Converted":
+        """The same with these nodes in fp32 too."""
+        return self.converter.convert(self.source, self.kept_fp32.union(nodes))
+
+
+def typed_for(model: ir.Model, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """Feeds for a copy of a graph whose float inputs have other types."""
+    floats = {v.name: v.dtype.numpy() for v in model.graph.inputs if v.dtype in (FLOAT, *HALF_TYPES)}
+    with np.errstate(over="ignore"):
+        return {
+            k: v.astype(floats[k], copy=False) if k in floats and isinstance(v, np.ndarray) else v
+            for k, v in feeds.items()
+        }
+
+
+def _runtime_slots(model: ir.Model) -> RuntimeSlots:
+    """Which slots of the ops that only ONNX Runtime defines may be in half precision."""
+    slots: dict[tuple[str, str], HalfSlots] = {}
+    for domain, op_type in {(node.domain, node.op_type) for node in model.graph.all_nodes()}:
+        version = model.opset_imports.get(domain, 1)
+        if not onnx.defs.has(op_type, version, domain) and (
+            found := schemas.signature(domain, op_type, version)
+        ):
+            inputs, outputs = (
+                ["tensor(float16)" in found.allowed.get(variable, ()) for variable in variables]
+                for variables in (found.inputs, found.outputs)
+            )
+            slots[domain, op_type] = inputs, outputs
+    return slots

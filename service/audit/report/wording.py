@@ -1,0 +1,91 @@
+"""The verdict in a sentence, what it rests on, and how outputs fare."""
+
+import math
+from collections.abc import Sequence
+
+from halfcheck.service.audit.compare.metrics import tolerance_used
+from halfcheck.service.audit.report import SampleInfo, Verdict
+from halfcheck.service.audit.report.figures import count, error
+from halfcheck.service.audit.report.findings import Finding
+from halfcheck.service.audit.report.repair import FixedModel
+from halfcheck.service.audit.report.runs import OutputMetrics, Run, StressResult
+
+
+def summarise(
+    verdict: Verdict,
+    deciding: Sequence[Run],
+    runs: Sequence[Run],
+    findings: Sequence[Finding],
+    fixed: FixedModel | None,
+) -> str:
+    """`deciding` are the original's half-precision runs, among all `runs`."""
+    precision = deciding[0].precision
+    worst = max(run.error or 0.0 for run in deciding)
+    if verdict == "safe":
+        warnings = sum(finding.severity == "warning" for finding in findings)
+        caveat = f", with {count(warnings, 'warning')} about other inputs or devices" if warnings else ""
+        return f"The model holds in {precision} (error {error(worst)}){caveat}."
+    failing = [run for run in deciding if not run.passed]
+    where = "" if failing[0].device == "simulated" else f" on {failing[0].device}"
+    causes = sum(finding.severity == "error" for finding in findings)
+    figures = [_failing_figure(failing)] if math.isfinite(worst) and failing[0].passed is False else []
+    figures += [count(causes, "root cause")] if causes else []
+    verb = "breaks" if failing[0].passed is False else "does not run"
+    broken = f"The model {verb} in {precision}{where}" + (f" ({', '.join(figures)})" if figures else "")
+    if fixed is None:
+        return f"{broken}."
+    if verdict == "repaired":
+        return f"{broken}; the fixed model holds (error {error(fixed.error)})."
+    still = [r for r in runs if (r.graph, r.precision, r.passed) == ("rewritten", precision, False)]
+    finite = still and all(math.isfinite(run.error or 0.0) for run in still)
+    figure = f" ({_failing_figure(still)})" if finite else ""
+    return f"{broken}, and the rewritten model fails verification too{figure}."
+
+
+def _failing_figure(runs: Sequence[Run]) -> str:
+    """An error within the tolerance would not say why the model breaks."""
+    failed = [output for run in runs for output in run.outputs if not output.passed]
+    if any(output.relative_l2 > output.tolerance for output in failed):
+        return f"error {error(max(run.error or 0.0 for run in runs))}"
+    return f"error {error(max(output.worst_row or 0.0 for output in failed))} in its worst row"
+
+
+def basis(samples: Sequence[SampleInfo], deciding: Sequence[Run], stress: Sequence[StressResult]) -> str:
+    precision = deciding[0].precision
+    measured = [run for run in deciding if run.evidence == "measured"]
+    places = [
+        f"{run.device} ({run.adapter}{'' if run.hardware else ', a software adapter'})" for run in measured
+    ]
+    how = f"Simulated {precision}" + (f", and measured on {' and '.join(places)}," if places else "")
+    generated = samples[0].generated
+    sentences = [f"{how} on {count(len(samples), 'generated sample' if generated else 'given sample')}."]
+    if not any(run.hardware for run in measured):
+        sentences.append("Not run on GPU hardware.")
+    if generated:
+        sentences.append(
+            "Generated inputs are weak evidence: real ones often reach far larger values, so give some."
+        )
+    for graph, label in (("original", "original"), ("rewritten", "rewritten model")):
+        ran = [result for result in stress if result.graph == graph and result.passed is not None]
+        failed = [result.variant.replace("_", " ") for result in ran if not result.passed]
+        if failed and (graph == "rewritten" or deciding[0].passed):
+            sentences.append(f"The {label} fails on stress variants: {', '.join(failed)}.")
+    return " ".join(sentences)
+
+
+def describe_outputs(outputs: list[OutputMetrics]) -> str:
+    """A clause on the output that fares worst."""
+    output = max(outputs, key=lambda output: tolerance_used([output]))
+    name = f"output '{output.name}'"
+    if output.shape == [0] and output.reference_shape != [0]:
+        return f"the run stops before it gives {name}"
+    if output.shape != output.reference_shape:
+        return f"{name} has shape {output.shape} instead of {output.reference_shape}"
+    if output.new_non_finite:
+        return f"{name} has {count(output.new_non_finite, 'NaN or infinite value')}"
+    if output.mismatches is not None:
+        return f"{name} differs in {count(output.mismatches, 'value')} of {math.prod(output.shape):,}"
+    by_row = not output.passed and output.relative_l2 <= output.tolerance
+    return f"{name} has a relative error of {error(output.relative_l2)}" + (
+        f", and of {error(output.worst_row or 0)} in its worst row" if by_row else ""
+    )
