@@ -60,6 +60,7 @@ def _scaled_weight(weight: ir.Value, exponent: int, names: Names) -> ir.Value:
         tensor.dtype,
         ir.Shape(tensor.shape.numpy()),
     )
+    scaled.const_value.meta["scaled"] = (tensor, 2.0**exponent)
     weight.graph.initializers.add(scaled)
     return scaled
 

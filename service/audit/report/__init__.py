@@ -67,6 +67,8 @@ class Report(Record):
     """In graph order, the original's first."""
     notes: list[str] = []
     """What was assumed or adjusted while reading the model and the samples."""
+    rules: Literal["auto", "none"] | list[str] | None = None
+    """What the `rewrites` option was. Null in a report stored without it."""
     confidence: Confidence | None = None
     """How far the finding on the original holds beyond the samples. Null in a report stored without it."""
     doubts: list[Doubt] = []

@@ -94,6 +94,7 @@ def assemble(
         samples=samples,
         findings=with_diagrams(found, original, fix.candidate.converted.model if fix else None),
         rewrites=rewrites,
+        rules=options.rewrites,
         runs=runs,
         stress=stress + fixed_stress,
         fixed=fixed,

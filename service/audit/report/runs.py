@@ -28,6 +28,8 @@ class OutputMetrics(Record):
     top1_agreement: float | None = None
     mismatches: int | None = None
     """For integers, booleans, strings, and columns of whole numbers."""
+    finite_l2: float | None = None
+    """`relative_l2` over the values that stayed finite."""
     worst_column: float | None = None
     """The largest relative L2 error of one column or channel."""
     failure: str | None = None
