@@ -1,0 +1,71 @@
+"""The bounds of a whole model, and the gaps in its proof."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from halfcheck.rewrites.bounds.domain import Domain
+from halfcheck.rewrites.bounds.formats import FORMATS, is_half
+from halfcheck.rewrites.bounds.gaps import Cause, Gap, Reason
+from halfcheck.rewrites.bounds.ranges import Range
+from halfcheck.rewrites.bounds.walk import Walk
+
+
+@dataclass(frozen=True)
+class Analysis:
+    ranges: dict[str, Range]
+    """By tensor name."""
+    sums: dict[str, float]
+    gaps: list[Gap]
+    """In the graph's order. With none, no input in the domain gives an infinity or NaN that fp32 would not,
+    other than one that is absorbed."""
+    proved_tensors: int
+    """The computed float tensors that no gap reaches."""
+    float_tensors: int
+
+    @property
+    def share_proved(self) -> float:
+        return self.proved_tensors / self.float_tensors if self.float_tensors else 1.0
+
+    def bound(self, name: str) -> float:
+        """The largest finite magnitude of a tensor; inf if unknown, as it is behind a gap."""
+        found = self.ranges.get(name)
+        return math.inf if found is None or found.is_spoiled else found.peak
+
+    def sum_bound(self, name: str) -> float:
+        """The same, with the partial sums of the node that computes it."""
+        return max(self.bound(name), self.sums.get(name, 0.0))
+
+
+def analyse(model: ir.Model, domain: Domain, *, half_sums: bool = False) -> Analysis:
+    """Bound each tensor of a prepared model, as its type rounds it.
+
+    With `half_sums`, half-precision MatMuls, Convs and pools add up in their own type. Reductions are
+    always taken to.
+    """
+    walk = Walk(model, domain, half_sums=half_sums)
+    nodes = list(model.graph.all_nodes())
+    with np.errstate(all="ignore"):
+        walk.run(model.graph)
+        for value in model.graph.outputs:
+            walk.ledger.convict(walk.known(value).damage)
+    harmful = walk.ledger.harmful
+    ranges = {value.name: found for value, found in walk.ranges.items() if value.name}
+    sums = {node.outputs[0].name or "": magnitude for node, magnitude in walk.ledger.inner.items()}
+    floats = [walk.ranges.get(v) for node in nodes for v in node.outputs if v.name and v.dtype in FORMATS]
+    proved = sum(
+        found is not None
+        and not (found.damage and (found.damage.convicted or any(c in harmful for c in found.damage.causes)))
+        for found in floats
+    )
+    order = {node: index for index, node in enumerate(nodes)}
+    gaps = [_gap(cause) for cause in sorted(harmful, key=lambda cause: (order[cause.node], cause.reason))]
+    return Analysis(ranges, sums, gaps, proved, len(floats))
+
+
+def _gap(cause: Cause) -> Gap:
+    narrow = [node for node in cause.involved if any(map(is_half, (*node.inputs, *node.outputs)))]
+    names = () if cause.reason is Reason.NO_ENTRY else tuple(node.name for node in narrow if node.name)
+    return Gap(cause.node, cause.reason, cause.bound, names)

@@ -1,0 +1,39 @@
+"""The inputs that a proof covers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class InputKind(StrEnum):
+    TOKENS = "tokens"
+    POSITIONS = "positions"
+    MASK = "mask"
+    """Any pattern of 0 and 1."""
+    ADDITIVE_MASK = "additive_mask"
+    """0 where kept, and far below elsewhere. A `low` of -inf means that value itself."""
+    LENGTHS = "lengths"
+    COUNTS = "counts"
+    """Integers that decide a shape or a number of steps."""
+    INTEGERS = "integers"
+    FLOATS = "floats"
+
+
+@dataclass(frozen=True)
+class InputRange:
+    kind: InputKind
+    low: float
+    high: float
+    dims: tuple[int | str, ...] | None = None
+    """A size, or a key of `Domain.max_dims`. None takes the shape that the model declares."""
+
+
+@dataclass(frozen=True)
+class Domain:
+    """An input that is not listed keeps its default if it has one, and may hold anything otherwise."""
+
+    inputs: Mapping[str, InputRange] = field(default_factory=dict)
+    max_dims: Mapping[str, int] = field(default_factory=dict)
+    """Dimensions of one name have one size, from 1 to this. One that is not listed has no limit."""
+    may_be_empty: frozenset[str] = frozenset()
+    """The dimensions that may also be 0."""

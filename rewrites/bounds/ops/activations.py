@@ -1,0 +1,199 @@
+"""Functions of one entry."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from halfcheck.rewrites.bounds.formats import Array, format_of
+from halfcheck.rewrites.bounds.gaps import Reason
+from halfcheck.rewrites.bounds.ops.arithmetic import (
+    FUNCTION_ERROR,
+    least_positive,
+    loosened,
+    product,
+    stored,
+    summed,
+    within,
+)
+from halfcheck.rewrites.bounds.ranges import NoBound, Range, Special, around_zero, joined, span, times
+from halfcheck.rewrites.bounds.step import Kind, Step, entry
+from halfcheck.rewrites.bounds.tracing import light_feeders
+from halfcheck.rewrites.bounds.units.saturation import split_by_size
+
+INF = math.inf
+
+
+def sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
+
+
+def _erf(x: Array) -> Array:
+    """To within 1.5e-7 (Abramowitz and Stegun, 7.1.26)."""
+    t = 1 / (1 + 0.3275911 * np.abs(x))
+    series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    return np.asarray(np.sign(x) * (1 - series * np.exp(-x * x)))
+
+
+def rising(
+    step: Step,
+    x: Range,
+    function: Callable[[Array], Array],
+    low: float = -INF,
+    high: float = INF,
+    floor: float = 1.0,
+) -> Range:
+    """A kernel's version of a rising function. Its error shrinks with the value only down to `floor`."""
+    error = FUNCTION_ERROR * max(step.format.roundoff, 2.0**-24)
+    return loosened(span(function(x.low), function(x.high), x.shape), error, error * floor).clipped(low, high)
+
+
+_RISING: dict[str, tuple[Callable[[Array], Array], float, float]] = {
+    "Softsign": (lambda x: np.sign(x) / (1 + 1 / np.abs(x)), -1.01, 1.01),
+    "Softplus": (lambda x: np.logaddexp(x, 0), 0, INF),
+    "Atan": (np.arctan, -INF, INF),
+    "Asinh": (np.arcsinh, -INF, INF),
+    "Sinh": (np.sinh, -INF, INF),
+    "Expm1": (np.expm1, -1, INF),
+}
+_SATURATING: dict[str, tuple[Callable[[Array], Array], float, float]] = {
+    "Tanh": (np.tanh, -1, 1),
+    "Erf": (_erf, -1, 1),
+    "Sigmoid": (sigmoid, 0, 1),
+}
+_STEPS = {"Floor": np.floor, "Ceil": np.ceil, "Round": np.rint, "Sign": np.sign}
+
+
+@entry(Kind.ELEMENTWISE, *_RISING)
+def _plain(step: Step) -> Range:
+    return rising(step, step[0], *_RISING[step.node.op_type])
+
+
+@entry(Kind.ELEMENTWISE, *_SATURATING)
+def _saturating(step: Step) -> Range:
+    split_by_size(step)
+    return rising(step, step[0], *_SATURATING[step.node.op_type])
+
+
+@entry(Kind.ELEMENTWISE, *_STEPS)
+def _stepped(step: Step) -> Range:
+    x, function = step[0], _STEPS[step.node.op_type]
+    return span(function(x.low), function(x.high), x.shape, whole=True)
+
+
+@entry(Kind.ELEMENTWISE, "Exp")
+def _exp(step: Step) -> Range:
+    # Kernels clamp the argument, so the least results are only nearly zero.
+    return rising(step, step[0], np.exp, 0, floor=1e-30)
+
+
+@entry(Kind.ELEMENTWISE, "Cosh")
+def _cosh(step: Step) -> Range:
+    return rising(step, span(step[0].nearest_zero, step[0].magnitude, step[0].shape), np.cosh)
+
+
+def logarithm(step: Step, x: Range) -> Range:
+    if x.least <= 0:
+        gives = Special.MINUS_INF | Special.NAN if x.least < 0 else Special.MINUS_INF
+        step.may_give(gives, Reason.OUT_OF_DOMAIN, light_feeders(step.value(0)))
+        x = x.clipped(least_positive(x, step.wide_format), INF)
+    # A kernel may take a subnormal for the least normal number.
+    return rising(step, span(x.low, np.maximum(x.high, 2.0**-126), x.shape), np.log)
+
+
+@entry(Kind.ELEMENTWISE, "Log")
+def _log(step: Step) -> Range:
+    return logarithm(step, step[0])
+
+
+@entry(Kind.ELEMENTWISE, "Log1p")
+def _log1p(step: Step) -> Range:
+    return logarithm(step, summed(step[0], span(1, 1, ())))
+
+
+@entry(Kind.ELEMENTWISE, "Asin", "Acos")
+def _arc(step: Step) -> Range:
+    return span(-1.6, 3.2, within(step, -1, 1).shape)
+
+
+@entry(Kind.ELEMENTWISE, "Acosh")
+def _acosh(step: Step) -> Range:
+    return rising(step, within(step, 1), np.arccosh)
+
+
+@entry(Kind.ELEMENTWISE, "Atanh")
+def _atanh(step: Step) -> Range:
+    edge = 1 - (2.0**-53 if step.format.digits > 24 else (format_of(step.value(0)) or step.format).roundoff)
+    return rising(step, within(step, -edge, edge, Special.ANY), np.arctanh)
+
+
+@entry(Kind.ELEMENTWISE, "Sin", "Cos")
+def _wave(step: Step) -> Range:
+    return around_zero(1 + FUNCTION_ERROR * step.wide_format.roundoff, step[0].shape)
+
+
+@entry(Kind.ELEMENTWISE, "Relu")
+def _relu(step: Step) -> Range:
+    x = step[0]
+    return span(np.maximum(x.low, 0), np.maximum(x.high, 0), x.shape, whole=x.whole, ball=x.ball)
+
+
+def leaky(step: Step, x: Range, slope: Range) -> Range:
+    below = product(x.clipped(-INF, 0), slope)
+    return loosened(joined([below, x.clipped(0, INF)], below.shape), 2 * step.format.roundoff)
+
+
+@entry(Kind.ELEMENTWISE, "LeakyRelu", "PRelu")
+def _leaky(step: Step) -> Range:
+    alpha = step.attribute("alpha", 0.01)
+    return leaky(step, step[0], step.get(1) or span(alpha, alpha, ()))
+
+
+@entry(Kind.ELEMENTWISE, "Elu", "Selu", "Celu")
+def _exponential_linear(step: Step) -> Range:
+    x, is_scaled = step[0], step.node.op_type == "Selu"
+    alpha = step.attribute("alpha", 1.6732632 if is_scaled else 1.0)
+    gamma = step.attribute("gamma", 1.050701) if is_scaled else 1.0
+    if min(alpha, gamma) <= 0:
+        raise NoBound
+    return rising(step, span(-alpha, np.maximum(x.high, 0), x.shape), lambda ends: gamma * ends)
+
+
+@entry(Kind.ELEMENTWISE, "ThresholdedRelu", "Shrink")
+def _thresholded(step: Step) -> Range:
+    reach = step[0].magnitude + abs(step.attribute("bias", 0.0))
+    return loosened(around_zero(reach, step[0].shape), 2 * step.format.roundoff)
+
+
+@entry(Kind.ELEMENTWISE, "HardSigmoid")
+def _hard_sigmoid(step: Step) -> Range:
+    return span(0, 1, step[0].shape)
+
+
+def gated(step: Step, x: Range, dip: float = INF) -> Range:
+    """x times a gate between 0 and 1, which never goes below `-dip`."""
+    error = FUNCTION_ERROR * step.format.roundoff
+    low = np.maximum(np.minimum(x.low, 0), -dip - times(x.magnitude, error))
+    return loosened(span(low, np.maximum(x.high, 0), x.shape, ball=x.ball), error, error * min(x.peak, 1))
+
+
+@entry(Kind.ELEMENTWISE, "Gelu", "ms.Gelu", "HardSwish", "Mish")
+def _gelu(step: Step) -> Range:
+    return gated(step, step[0], 0.38)
+
+
+@entry(Kind.ELEMENTWISE, "ms.BiasGelu", "ms.FastGelu")
+def _bias_gelu(step: Step) -> Range:
+    bias = step.get(1)
+    return gated(step, stored(summed(step[0], bias), step) if bias else step[0], 0.18)
+
+
+@entry(Kind.ELEMENTWISE, "Swish", "ms.QuickGelu")
+def _swish(step: Step) -> Range:
+    return gated(step, step[0])
+
+
+@entry(Kind.COMPUTES, "ms.BiasSplitGelu")
+def _split_gelu(step: Step) -> Range:
+    x = stored(summed(step[0], step[1]), step).hull()
+    return product(x, gated(step, x, 0.18))

@@ -1,0 +1,190 @@
+"""Sums, means and extremes over axes, and softmax.
+
+A reduction is taken to add up in its own type, in any order, as CUDA's and WebGPU's do.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from halfcheck.rewrites.bounds import sizes
+from halfcheck.rewrites.bounds.formats import Array, Format, format_of
+from halfcheck.rewrites.bounds.gaps import Reason
+from halfcheck.rewrites.bounds.ops.activations import logarithm
+from halfcheck.rewrites.bounds.ops.arithmetic import FUNCTION_ERROR, loosened, squared, stored
+from halfcheck.rewrites.bounds.ranges import Ball, NoBound, Range, Special, aligned, span, times
+from halfcheck.rewrites.bounds.sizes import ONE, Shape, Size
+from halfcheck.rewrites.bounds.step import Kind, Step, entry
+from halfcheck.rewrites.bounds.units.pooling import sums_a_one
+
+DATA = (0,)
+
+
+def growth(count: float, held_as: Format | None) -> float:
+    """How far a sum of rounded terms can exceed that of their magnitudes, in any order (Jeannerod, Rump)."""
+    return 1.0 if held_as is None else 1 + (count + 2) * held_as.roundoff
+
+
+@dataclass(frozen=True)
+class _Over:
+    axes: tuple[int, ...]
+    count: Size
+    shape: Shape
+    keeps: bool
+
+    def merged(self, x: Range, bounds: Array, merge: np.ufunc) -> Array:
+        return np.asarray(merge.reduce(aligned(bounds, len(x.dims)), self.axes, keepdims=self.keeps))
+
+    def mean(self, x: Range, bounds: Array) -> Array:
+        return np.asarray(aligned(bounds, len(x.dims)).mean(self.axes, keepdims=self.keeps))
+
+
+def _over(step: Step) -> _Over:
+    dims, listed = step[0].dims, step.integers(1, "axes")
+    if step.node.op_type.startswith("Global"):
+        listed = tuple(range(2, len(dims)))
+    elif not listed and not step.attribute("noop_with_empty_axes"):
+        listed = tuple(range(len(dims)))
+    axes, keeps = tuple({axis % len(dims) for axis in listed or ()}), bool(step.attribute("keepdims", 1))
+    shape = tuple(ONE if i in axes else size for i, size in enumerate(dims) if keeps or i not in axes)
+    return _Over(axes, sizes.product(dims[axis] for axis in axes), shape, keeps)
+
+
+def _mean_of(step: Step, x: Range, over: _Over, held_as: Format | None) -> Range:
+    """The sum divided by the count, before that division is rounded."""
+    spread = 1.0 if held_as is None else growth(over.count.high, held_as)
+    mass = over.mean(x, x.magnitude)
+    reach = float(times(mass.max(), over.count.high))
+    if x.whole and held_as and reach <= 2**held_as.digits:
+        spread = 1.0
+    if held_as:
+        step.holds(float(times(reach, spread)), held_as)
+    low, high, error = over.mean(x, x.low), over.mean(x, x.high), times(mass, spread - 1)
+    low = low / spread if x.least >= 0 else low - error
+    return span(low, high / spread if x.most <= 0 else high + error, over.shape)
+
+
+def _sum_of(step: Step, x: Range) -> Range:
+    over = _over(step)
+    mean = _mean_of(step, x, over, format_of(step.node.outputs[0]))
+    counts = over.count.low, over.count.high
+    low, high = (
+        np.minimum(*(times(mean.low, n) for n in counts)),
+        np.maximum(*(times(mean.high, n) for n in counts)),
+    )
+    return span(low, high, over.shape, whole=x.whole)
+
+
+@entry(Kind.COMPUTES, "ReduceSum", data=DATA)
+def _sum(step: Step) -> Range:
+    result = _sum_of(step, step[0])
+    return result.clipped(0.98, math.inf) if not result.whole and sums_a_one(step) else result
+
+
+@entry(Kind.COMPUTES, "ReduceMean", "GlobalAveragePool", data=DATA)
+def _mean(step: Step) -> Range:
+    over = _over(step)
+    held_as = format_of(step.node.outputs[0]) if step.node.op_type == "ReduceMean" else step.sum_format
+    if held_as:
+        step.holds(over.count.high, held_as)
+    result = loosened(_mean_of(step, step[0], over, held_as), 4 * step.format.roundoff)
+    if over.count.low < 1:
+        result = replace(result, low=np.minimum(result.low, 0), high=np.maximum(result.high, 0))
+        result.special = Special.NAN
+    return result
+
+
+@entry(Kind.COMPUTES, "ReduceL1", data=DATA)
+def _l1(step: Step) -> Range:
+    return _sum_of(step, span(step[0].nearest_zero, step[0].magnitude, step[0].shape))
+
+
+@entry(Kind.COMPUTES, "ReduceSumSquare", "ReduceL2", data=DATA)
+def _squares(step: Step) -> Range:
+    total = _sum_of(step, stored(squared(step[0]), step))
+    if step.node.op_type == "ReduceSumSquare":
+        return total
+    return loosened(span(np.sqrt(total.low), np.sqrt(total.high), total.shape), 2 * step.format.roundoff)
+
+
+@entry(Kind.COMPUTES, "ReduceLogSum", data=DATA)
+def _log_sum(step: Step) -> Range:
+    return logarithm(step, _sum_of(step, step[0]))
+
+
+@entry(Kind.COMPUTES, "ReduceLogSumExp", data=DATA)
+def _log_sum_exp(step: Step) -> Range:
+    x, over = step[0], _over(step)
+    if over.count.low < 1:
+        raise NoBound
+    if step.sum_format.is_half:
+        # WebGPU's shader does not subtract the maximum first.
+        step.holds(np.exp(x.most) * over.count.high * growth(over.count.high, step.format), step.format)
+        if x.least < math.log(step.format.smallest) + 1:
+            step.may_give(Special.MINUS_INF, Reason.OUT_OF_DOMAIN)
+    added = math.log(over.count.high * growth(over.count.high, step.format))
+    return loosened(span(x.least, x.most + added, over.shape), FUNCTION_ERROR * step.format.roundoff, 1)
+
+
+@entry(Kind.CHOOSES, "ReduceMax", "ReduceMin", "GlobalMaxPool", data=DATA)
+def _extreme(step: Step) -> Range:
+    x, over = step[0], _over(step)
+    if over.count.low < 1:
+        raise NoBound
+    return span(
+        over.merged(x, x.low, np.minimum), over.merged(x, x.high, np.maximum), over.shape, whole=x.whole
+    )
+
+
+@entry(Kind.COMPUTES, "ReduceProd", data=DATA)
+def _product(step: Step) -> Range:
+    x, over = step[0], _over(step)
+    reach = np.power(max(x.peak, 1) * (1 + step.format.roundoff), over.count.high)
+    step.holds(reach, step.format)
+    return span(-reach if x.least < 0 else 0, reach, over.shape, whole=x.whole)
+
+
+@entry(Kind.COMPUTES, "CumSum", data=DATA)
+def _running_sum(step: Step) -> Range:
+    x, (axis,) = step[0], step.integers(1) or ()
+    count, held_as = x.dims[axis].high, format_of(step.node.outputs[0])
+    exact = held_as is None or (x.whole and x.peak * count <= 2**held_as.digits)
+    reach = times(x.peak, count * (1 if exact else growth(count, held_as)))
+    step.holds(float(reach), step.format)
+    return span(-reach * (x.least < 0), reach * (x.most > 0), x.shape, whole=x.whole)
+
+
+def softmax_row(step: Step) -> tuple[int | None, float]:
+    """The negative axis, if there is only one, and the most entries in a row."""
+    x, is_old = step[0], step.node.domain or step.scope.opset < 13
+    axis = step.attribute("axis", 1 if is_old else -1)
+    if x.shape is None:
+        return None, math.inf
+    axis = axis % len(x.shape) - len(x.shape)
+    if is_old and axis != -1:
+        return None, sizes.product(x.shape[axis:]).high
+    return axis, x.shape[axis].high
+
+
+def shares_total(step: Step, count: float) -> float:
+    """The most that a softmax row adds up to, before it is rounded."""
+    step.holds(count * growth(count, step.sum_format) if step.sum_format.is_half else 0, step.sum_format)
+    return growth(count + FUNCTION_ERROR, step.sum_format)
+
+
+@entry(Kind.COMPUTES, "Softmax", "ms.BiasSoftmax", sets_special=True)
+def _softmax(step: Step) -> Range:
+    if bias := step.get(1):
+        step.holds(step[0].peak + bias.peak, step.format)
+    axis, count = softmax_row(step)
+    ball = Ball(axis, 1, np.array(shares_total(step, count))) if axis else None
+    result = span(0, 1 + 2 * step.wide_format.roundoff, step[0].shape, ball=ball)
+    return replace(result, special=Special.NAN if any(x.special for x in step.operands) else Special.NONE)
+
+
+@entry(Kind.COMPUTES, "LogSoftmax")
+def _log_softmax(step: Step) -> Range:
+    x, (_, count) = step[0], softmax_row(step)
+    depth = x.most - x.least + math.log(max(count, 1) * shares_total(step, count))
+    return loosened(span(-depth, 0, x.shape), 0, FUNCTION_ERROR * step.format.roundoff * (1 + x.peak))

@@ -1,0 +1,117 @@
+"""Takes ranges through a graph, in the order of its nodes."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from halfcheck.rewrites.bounds import constants, control, sizes
+from halfcheck.rewrites.bounds.domain import Domain
+from halfcheck.rewrites.bounds.evaluation import Ledger, blame, evaluate, without_entry
+from halfcheck.rewrites.bounds.formats import format_of, is_half
+from halfcheck.rewrites.bounds.gaps import Reason
+from halfcheck.rewrites.bounds.ranges import Range
+from halfcheck.rewrites.bounds.sizes import Size
+from halfcheck.rewrites.bounds.step import Step
+from halfcheck.rewrites.bounds.tracing import is_elementwise, operands
+from halfcheck.rewrites.retype import all_values
+from halfcheck.rewrites.structure.walk import bodies
+
+_DEEPEST_SUPPOSITION = 14
+
+
+class Walk:
+    def __init__(self, model: ir.Model, domain: Domain, *, half_sums: bool = False) -> None:
+        self.half_sums = half_sums
+        self.opset = model.opset_imports.get("", 1)
+        self.supposing = False
+        self.ledger = Ledger()
+        self.ranges: dict[ir.Value, Range] = {}
+        self.loops = 0
+        """How many loops the current node is inside."""
+        self._model = model
+        self._named = constants.dimensions(domain)
+        for value in model.graph.inputs:
+            if value.const_value is None or value.name in domain.inputs:
+                self.ranges[value] = constants.of_input(value, domain, self._named)
+
+    def run(self, nodes: Iterable[ir.Node]) -> None:
+        for node in nodes:
+            step = self._step(node)
+            if not bodies(node):
+                results = evaluate(step, self.ledger)
+            else:
+                results = control.through(self, step) or without_entry(
+                    step, self.ledger, exact=not any(map(is_half, all_values(self._model)))
+                )
+            for value, result in zip(node.outputs, results, strict=True):
+                self._complete_shape(result, value)
+                self.ranges[value] = result
+
+    def known(self, value: ir.Value) -> Range:
+        found = self.ranges.get(value)
+        if found is None:
+            tensor = value.const_value
+            found = constants.anything(value) if tensor is None else constants.of_tensor(tensor)
+            self.ranges[value] = found
+        return found
+
+    def read(self, value: ir.Value, reader: ir.Node) -> Range:
+        """A constant that overflows is the fault of each node that reads it."""
+        found = self.known(value)
+        stored = format_of(value) if value.const_value is not None else None
+        if stored and not found.exact and found.peak > stored.largest:
+            cause = self.ledger.cause(reader, Reason.CONSTANT_OVERFLOW, found.peak)
+            found = replace(found, excess=cause)
+            is_entrywise = found.low.shape == sizes.static(found.shape)
+            lost = found.magnitude[found.magnitude > stored.largest]
+            blame(found, cause, float(lost.min()) if is_entrywise else stored.largest)
+        return found
+
+    def suppose(self, target: ir.Value, facts: Mapping[ir.Value, Range]) -> Range:
+        before = {value: self.known(value) for value in facts}
+        visited: set[ir.Value] = set()
+
+        def revise(value: ir.Value, depth: int) -> bool:
+            node = value.producer()
+            if value not in before and value not in visited and depth and node and is_elementwise(node):
+                visited.add(value)
+                if sum(revise(each, depth - 1) for each in operands(node)):
+                    before[value] = self.ranges[value]
+                    self.ranges[value] = evaluate(self._step(node), self.ledger)[value.index() or 0]
+            return value in before
+
+        self.ranges.update(facts)
+        self.supposing = True
+        revise(target, _DEEPEST_SUPPOSITION)
+        result = self.known(target)
+        self.supposing = False
+        self.ranges.update(before)
+        return result
+
+    def _step(self, node: ir.Node) -> Step:
+        return Step(node, [None if each is None else self.read(each, node) for each in node.inputs], self)
+
+    def _complete_shape(self, result: Range, value: ir.Value) -> None:
+        """Shape inference fills in what the entries leave open. What a file merely declares is not used."""
+        inferred = value.shape
+        if (
+            inferred is None
+            or self.loops
+            or value.is_graph_output()
+            or not isinstance(value.type, ir.TensorType)
+        ):
+            return
+        if result.shape is None:
+            result.shape = tuple(map(self._size, inferred))
+        elif len(inferred) == len(result.shape):
+            pairs = zip(result.shape, inferred, strict=True)
+            result.shape = tuple(
+                sizes.fixed(dim) if s.unknowns and isinstance(dim, int) else s for s, dim in pairs
+            )
+
+    def _size(self, dim: int | ir.SymbolicDim) -> Size:
+        if isinstance(dim, int):
+            return sizes.fixed(dim)
+        named = self._named.get(dim.value or "")
+        return sizes.between(0, named.high) if named else sizes.between()

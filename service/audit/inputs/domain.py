@@ -1,0 +1,244 @@
+"""The inputs that proofs and searches cover: by default far more than the samples, or what the user gives."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from halfcheck.rewrites.bounds import Domain, InputKind, InputRange, table_limits
+from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.inputs.roles import Kind, Role, role_of
+from halfcheck.service.audit.inputs.scenario import Sample
+from halfcheck.service.audit.models.describe import declared_shape, element_type, required_inputs
+from halfcheck.service.audit.models.files import listing
+
+# A float input may reach this many times the samples' peak, or as many times 1.
+FLOAT_REACH = 4
+# Zeros say nothing of an input's size. A time step that is shown as 0 runs to 1,000.
+UNSHOWN_REACH = 1024.0
+# With fewer values, that none is negative may be chance.
+_SIGN_KNOWN_FROM = 64
+# A dynamic dimension may grow to this size, or this many times the samples' largest.
+LARGEST_DIM, DIM_REACH = 8192, 8
+_NAMED_IN_WORDING = 3
+
+_Dims = tuple[int | str, ...]
+_INTEGER_KINDS = {
+    Kind.POSITION: InputKind.POSITIONS,
+    Kind.INDEX: InputKind.TOKENS,
+    Kind.LENGTH: InputKind.LENGTHS,
+    Kind.COUNT: InputKind.COUNTS,
+    Kind.SHAPE: InputKind.COUNTS,
+}
+
+
+def domain_of(
+    model: ir.Model,
+    samples: Sequence[Sample],
+    ranges: Mapping[str, tuple[float, float]],
+    max_dims: Mapping[str, int],
+) -> Domain:
+    """Raises `UnusableInputError` if `ranges` or `max_dims` name nothing, or leave a sample out."""
+    values = {value.name or "": value for value in model.graph.inputs if _holds_numbers(value)}
+    if unknown := [name for name in ranges if name not in values]:
+        raise UnusableInputError(
+            f"--range names {listing(unknown)}, but the numeric inputs are {listing(list(values), 20)}."
+        )
+    alone = len(required_inputs(model)) == 1
+    inputs: dict[str, InputRange] = {}
+    caches = []
+    for name, value in values.items():
+        if value.is_initializer() and name not in ranges and not any(name in s.feeds for s in samples):
+            continue
+        role = role_of(value, alone=alone)
+        inputs[name] = _default_range(value, role, [a for s in samples for a in _arrays(s, value)])
+        if name in ranges:
+            inputs[name] = _given_range(value, inputs[name], ranges[name], samples)
+        caches += [name] * (role.kind == Kind.PAST)
+    shapes, seen, aliases = _dimensions({name: values[name] for name in inputs}, inputs, samples)
+    inputs = {name: replace(each, dims=shapes.get(name)) for name, each in inputs.items()}
+    empty = {dim for dim, found in seen.items() if 0 in found.values()}
+    empty |= {dim for name in caches for dim in shapes.get(name, ())[1:] if isinstance(dim, str)}
+    usual = {dim: max([1, *found.values()]) for dim, found in seen.items()}
+    generous = {dim: max(LARGEST_DIM, DIM_REACH * size) for dim, size in usual.items()}
+    domain = Domain(inputs, generous, frozenset(empty))
+    limits = table_limits(model, domain, usual) | _given_sizes(max_dims, seen, aliases)
+    return replace(domain, max_dims=generous | limits)
+
+
+def _holds_numbers(value: ir.Value) -> bool:
+    dtype = element_type(value)
+    return dtype == ir.DataType.BOOL or dtype.is_integer() or dtype.is_floating_point()
+
+
+def _arrays(sample: Sample, value: ir.Value) -> list[NDArray[Any]]:
+    given = sample.feeds.get(value.name or "")
+    if given is None and value.const_value is not None:
+        given = value.const_value.numpy()
+    arrays = [
+        np.asarray(each) for each in (given if isinstance(given, list) else [given]) if each is not None
+    ]
+    return [a if a.dtype.kind in "biuf" else a.astype(np.float32) for a in arrays if a.size]
+
+
+def _default_range(value: ir.Value, role: Role, arrays: list[NDArray[Any]]) -> InputRange:
+    dtype = element_type(value)
+    is_mask = role.kind in (Kind.KEEP_MASK, Kind.PADDING_MASK)
+    if dtype == ir.DataType.BOOL or (is_mask and all(((a == 0) | (a == 1)).all() for a in arrays)):
+        return InputRange(InputKind.MASK, 0, 1)
+    if dtype.is_integer():
+        kind = _INTEGER_KINDS.get(role.kind, InputKind.INTEGERS)
+        if role.bound and all(-role.bound <= a.min() and a.max() < role.bound for a in arrays):
+            low = -role.bound if any(a.min() < 0 for a in arrays) else 0
+            return InputRange(kind, max(low, int(dtype.min)), min(role.bound - 1, int(dtype.max)))
+        return InputRange(
+            InputKind.INTEGERS if kind == InputKind.TOKENS else kind, int(dtype.min), int(dtype.max)
+        )
+    finite = [a if np.isfinite(a).all() else a[np.isfinite(a)] for a in arrays]
+    least, most = (float(f([0, *(f(a, initial=0) for a in finite)])) for f in (np.min, np.max))
+    largest = float(dtype.max)
+    has_minus_inf = any(np.isneginf(a).any() for a in arrays)
+    if has_minus_inf or (role.kind == Kind.ADDITIVE_MASK and (least < 0 or not most)):
+        return InputRange(
+            InputKind.ADDITIVE_MASK,
+            -math.inf if has_minus_inf else -largest,
+            _reach(most, largest) if most else 0,
+        )
+    reach = _reach(max(-least, most), largest) if least or most else min(UNSHOWN_REACH, largest)
+    sign_is_known = role.kind == Kind.POSITIVE or (most and sum(a.size for a in finite) >= _SIGN_KNOWN_FROM)
+    return InputRange(InputKind.FLOATS, 0 if sign_is_known and not least else -reach, reach)
+
+
+def _reach(peak: float, largest: float) -> float:
+    """Rounded up to two digits, to be easy to state."""
+    reach = min(FLOAT_REACH * max(peak, 1), largest)
+    unit = 10.0 ** (math.floor(math.log10(reach)) - 1)
+    return min(round(math.ceil(reach / unit) * unit, 1), largest)
+
+
+def _given_range(
+    value: ir.Value, default: InputRange, given: tuple[float, float], samples: Sequence[Sample]
+) -> InputRange:
+    low, high = given
+    stated = f"--range {value.name}={low:g}:{high:g}"
+    is_float = element_type(value).is_floating_point()
+    if low > high or (not is_float and math.ceil(low) > high):
+        raise UnusableInputError(f"{stated} leaves the input '{value.name}' no value.")
+    for sample in samples:
+        for array in _arrays(sample, value):
+            # A sample holds the nearest value of its type to a limit such as 0.1.
+            with np.errstate(over="ignore"):
+                ends = np.array(given).astype(array.dtype).tolist() if is_float else given
+            least, most = array.min().item(), array.max().item()
+            if not (min(low, ends[0]) <= least and most <= max(high, ends[1])):
+                raise UnusableInputError(
+                    f"The input '{value.name}' of sample '{sample.name}' holds {least:g} to {most:g}, "
+                    f"which is outside {stated}."
+                )
+    if (low, high) == (default.low, default.high):
+        return default
+    if is_float:
+        return InputRange(InputKind.FLOATS, low, high)
+    return InputRange(InputKind.INTEGERS if default.kind == InputKind.MASK else default.kind, low, high)
+
+
+def _dimensions(
+    values: Mapping[str, ir.Value], inputs: Mapping[str, InputRange], samples: Sequence[Sample]
+) -> tuple[dict[str, _Dims], dict[str, dict[tuple[int, str, str], int]], dict[str, set[str]]]:
+    """Each input's shape; each dimension's sizes by sample and input; and what each declared name became."""
+    shapes: dict[str, _Dims] = {}
+    seen: dict[str, dict[tuple[int, str, str], int]] = {}
+    aliases: dict[str, set[str]] = {}
+    batch: str | None = None
+
+    def agrees(dim: str, found: dict[tuple[int, str, str], int]) -> bool:
+        earlier = {key[0]: size for key, size in seen.get(dim, {}).items()}
+        return all(earlier.get(key[0], size) == size for key, size in found.items())
+
+    for name in sorted(values, key=lambda name: inputs[name].kind == InputKind.MASK):
+        fed = {
+            (i, s.name, name): np.shape(s.feeds[name])
+            for i, s in enumerate(samples)
+            if isinstance(s.feeds.get(name), np.ndarray)
+        }
+        declared, ranks = declared_shape(values[name]), set(map(len, fed.values()))
+        if declared is None and len(ranks) == 1:
+            declared = [None] * min(ranks)
+        if declared is None or not isinstance(values[name].type, ir.TensorType) or ranks - {len(declared)}:
+            continue
+        dims: list[int | str] = []
+        for axis, dim in enumerate(declared):
+            if not isinstance(dim, int):
+                found, stated = {key: shape[axis] for key, shape in fed.items()}, dim or f"{name}:{axis}"
+                # A mask has its tokens' batch, whatever it is called. Some files give two sizes one name.
+                shared = (
+                    [batch]
+                    if batch and not axis and inputs[name].kind == InputKind.MASK and declared[1:]
+                    else []
+                )
+                dim = next((each for each in (*shared, stated) if agrees(each, found)), f"{name}:{axis}")
+                seen.setdefault(dim, {}).update(found)
+                aliases.setdefault(stated, set()).add(dim)
+                if not axis and declared[1:] and inputs[name].kind == InputKind.TOKENS:
+                    batch = batch or dim
+            dims.append(dim)
+        shapes[name] = tuple(dims)
+    return shapes, seen, aliases
+
+
+def _given_sizes(
+    max_dims: Mapping[str, int],
+    seen: Mapping[str, Mapping[tuple[int, str, str], int]],
+    aliases: Mapping[str, set[str]],
+) -> dict[str, int]:
+    if unknown := [name for name in max_dims if name not in aliases and name not in seen]:
+        real = f"dynamic dimensions are {listing(list(aliases), 20)}" if aliases else "sizes are all fixed"
+        raise UnusableInputError(f"--max-dim names {listing(unknown)}, but the model's {real}.")
+    limits = {}
+    for name, largest in max_dims.items():
+        for dim in aliases.get(name, {name}):
+            limits[dim] = largest
+            for (_, sample, port), size in seen[dim].items():
+                if size > largest:
+                    raise UnusableInputError(
+                        f"The input '{port}' of sample '{sample}' has {name}={size}, "
+                        f"which is outside --max-dim {name}={largest}."
+                    )
+    return limits
+
+
+def describe_domain(domain: Domain) -> str:
+    """To follow "cannot overflow for any input in"."""
+    by_values: dict[str, list[str]] = {}
+    for name, each in domain.inputs.items():
+        by_values.setdefault(_values(each), []).append(name)
+    by_size: dict[int, list[str]] = {}
+    for name, largest in domain.max_dims.items():
+        by_size.setdefault(largest, []).append(name)
+    parts = [f"{_names(names)} {values}" for values, names in by_values.items()]
+    parts += [f"{_names(names)} up to {largest:,}" for largest, names in by_size.items()]
+    return "; ".join(parts) or "the model's declared inputs"
+
+
+def _values(given: InputRange) -> str:
+    if given.kind == InputKind.MASK:
+        return "any pattern of 0 and 1"
+    if given.kind == InputKind.ADDITIVE_MASK:
+        return f"any value up to {_number(given.high)}"
+    if given.kind != InputKind.FLOATS and given.low in (-(2**31), -(2**63)) and given.high == -given.low - 1:
+        return "any integer"
+    return f"from {_number(given.low)} to {_number(given.high)}"
+
+
+def _number(value: float) -> str:
+    return f"{int(value):,}" if value == int(value) and abs(value) < 1e10 else f"{value:g}"
+
+
+def _names(names: list[str]) -> str:
+    if len(names) > _NAMED_IN_WORDING:
+        return f"{names[0]} and {len(names) - 1} more"
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
