@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from halfcheck.rewrites.bounds import Domain, InputKind, InputRange, table_limits
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.inputs.roles import Kind, Role, role_of
-from halfcheck.service.audit.inputs.scenario import Sample
+from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.models.describe import declared_shape, element_type, required_inputs
 from halfcheck.service.audit.models.files import listing
 
@@ -38,7 +38,7 @@ _INTEGER_KINDS = {
 
 def domain_of(
     model: ir.Model,
-    samples: Sequence[Sample],
+    samples: Sequence[Scenario],
     ranges: Mapping[str, tuple[float, float]],
     max_dims: Mapping[str, int],
 ) -> Domain:
@@ -75,7 +75,7 @@ def _holds_numbers(value: ir.Value) -> bool:
     return dtype == ir.DataType.BOOL or dtype.is_integer() or dtype.is_floating_point()
 
 
-def _arrays(sample: Sample, value: ir.Value) -> list[NDArray[Any]]:
+def _arrays(sample: Scenario, value: ir.Value) -> list[NDArray[Any]]:
     given = sample.feeds.get(value.name or "")
     if given is None and value.const_value is not None:
         given = value.const_value.numpy()
@@ -121,7 +121,7 @@ def _reach(peak: float, largest: float) -> float:
 
 
 def _given_range(
-    value: ir.Value, default: InputRange, given: tuple[float, float], samples: Sequence[Sample]
+    value: ir.Value, default: InputRange, given: tuple[float, float], samples: Sequence[Scenario]
 ) -> InputRange:
     low, high = given
     stated = f"--range {value.name}={low:g}:{high:g}"
@@ -147,7 +147,7 @@ def _given_range(
 
 
 def _dimensions(
-    values: Mapping[str, ir.Value], inputs: Mapping[str, InputRange], samples: Sequence[Sample]
+    values: Mapping[str, ir.Value], inputs: Mapping[str, InputRange], samples: Sequence[Scenario]
 ) -> tuple[dict[str, _Dims], dict[str, dict[tuple[int, str, str], int]], dict[str, set[str]]]:
     """Each input's shape; each dimension's sizes by sample and input; and what each declared name became."""
     shapes: dict[str, _Dims] = {}

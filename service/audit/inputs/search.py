@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfcheck.rewrites.bounds import Domain, InputKind, InputRange
-from halfcheck.service.audit.inputs.scenario import Sample
+from halfcheck.service.audit.inputs.scenario import Scenario
 
 Array = NDArray[Any]
 Feeds = dict[str, Any]
@@ -30,8 +30,8 @@ _DATA = (InputKind.FLOATS,)
 
 @dataclass(frozen=True)
 class Find:
-    sample: Sample
-    description: str
+    scenario: Scenario
+    """Its description says what is special about it."""
     adversarial: bool
     """It was built to do harm. An ordinary one, such as silence or an empty text, will come up in use."""
 
@@ -42,7 +42,7 @@ class Search:
     find: Find | None
 
 
-def search(domain: Domain, sample: Sample, seed: int, budget: int, judge: Judge) -> Search:
+def search(domain: Domain, sample: Scenario, seed: int, budget: int, judge: Judge) -> Search:
     """Calls `judge` at most `budget` times, and stops at the first input that fails."""
     maker = _Maker(domain, sample.feeds, np.random.default_rng(seed))
     runs, best, least = 0, sample.feeds, math.inf
@@ -64,8 +64,8 @@ def search(domain: Domain, sample: Sample, seed: int, budget: int, judge: Judge)
     return Search(runs, None)
 
 
-def _find(sample: Sample, feeds: Feeds, description: str, adversarial: bool) -> Find:
-    return Find(Sample(f"{sample.name}, searched", feeds, generated=True), description, adversarial)
+def _find(sample: Scenario, feeds: Feeds, description: str, adversarial: bool) -> Find:
+    return Find(Scenario(f"{sample.name}, searched", feeds, "variant", description), adversarial)
 
 
 def _shapes(feeds: Feeds) -> list[tuple[int, ...]]:
