@@ -1,0 +1,138 @@
+"""The number formats that a file's weights and MatMuls are in, integer ones too."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from halfcheck.rewrites.structure import walk
+from halfcheck.service.audit.report.reference import StoredFormat
+
+_DYNAMIC_OPS = frozenset(
+    {
+        *("MatMulInteger", "ConvInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"),
+        *("QAttention", "DynamicQuantizeLSTM"),
+    }
+)
+_STATIC_OPS = frozenset({"QLinearMatMul", "QLinearConv", "QGemm"})
+_PACKED_OPS = frozenset({"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"})
+_MATMUL_OPS = (walk.HEAVY_OPS | _DYNAMIC_OPS | _STATIC_OPS | _PACKED_OPS) - {"GatherBlockQuantized"}
+_TRANSPARENT_OPS = frozenset({"Cast", "Identity", "Reshape", "Transpose"})
+_FLOAT_NAMES = {"DOUBLE": "fp64", "FLOAT": "fp32", "FLOAT16": "fp16", "BFLOAT16": "bf16"}
+
+
+@dataclass(frozen=True)
+class Storage:
+    name: str
+    scheme: str | None = None
+
+
+def type_name(dtype: ir.DataType | None) -> str:
+    """Signed and unsigned integers go by one name, and so do the kinds of fp8."""
+    if dtype is None:
+        return "unknown"
+    return _FLOAT_NAMES.get(dtype.name) or f"{'fp' if dtype.is_floating_point() else 'int'}{dtype.bitwidth}"
+
+
+def quantisation(node: ir.Node) -> Storage | None:
+    """How this node itself quantises, or works on quantised values."""
+    op, first = node.op_type, node.inputs[0] if node.inputs else None
+    if op in _DYNAMIC_OPS or op == "DynamicQuantizeLinear":
+        return Storage("int8", "dynamic")
+    if op in _PACKED_OPS:
+        return Storage(f"int{node.attributes.get_int('bits', 4)}", "weights only")
+    if first is not None and (op in _STATIC_OPS or op.startswith("QLinear")):
+        return Storage(type_name(first.dtype), "QOperator")
+    if op == "QuantizeLinear":
+        return Storage(type_name(node.outputs[0].dtype), _scheme_of(first))
+    if op == "DequantizeLinear" and first is not None:
+        return Storage(type_name(first.dtype), _scheme_of(first))
+    return None
+
+
+def _scheme_of(value: ir.Value | None) -> str:
+    while value is not None and (producer := value.producer()) is not None:
+        if producer.op_type not in _TRANSPARENT_OPS | {"QuantizeLinear"}:
+            return "QDQ"
+        value = producer.inputs[0]
+    return "weights only" if value is not None and value.is_initializer() else "QDQ"
+
+
+def matmul_storage(node: ir.Node) -> Storage | None:
+    """None for a node that is no MatMul, Conv or attention."""
+    if node.op_type not in _MATMUL_OPS:
+        return None
+    if own := quantisation(node):
+        return own
+    if not walk.is_float(node.outputs[0]):
+        return None
+    left, right = (_dequantised_from(value) for value in (*node.inputs, None)[:2])
+    if left and right:
+        return Storage(right.name, "QDQ")
+    # A float weight behind a quantised activation is computed in float.
+    weights = (each for each in (left, right) if each and each.scheme == "weights only")
+    return next(weights, Storage(type_name(node.outputs[0].dtype)))
+
+
+def _dequantised_from(value: ir.Value | None) -> Storage | None:
+    while value is not None and (producer := value.producer()) is not None:
+        if producer.op_type not in _TRANSPARENT_OPS:
+            return quantisation(producer) if producer.op_type == "DequantizeLinear" else None
+        value = producer.inputs[0]
+    return None
+
+
+def quantised_matmuls(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    return [node for node in nodes if (storage := matmul_storage(node)) and storage.scheme]
+
+
+def is_quantised(model: ir.Model) -> bool:
+    return any(map(quantisation, model.graph.all_nodes()))
+
+
+def stored_formats(model: ir.Model) -> list[StoredFormat]:
+    """The one with the most MatMuls first."""
+    matmuls: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
+    schemes: dict[str, set[str]] = defaultdict(set)
+    for node in model.graph.all_nodes():
+        if storage := matmul_storage(node):
+            matmuls[storage.name] += 1
+            schemes[storage.name].update(filter(None, [storage.scheme]))
+    of_matmuls = {name for name, found in schemes.items() if found}
+    for node in model.graph.all_nodes():
+        # Biases are quantised to int32, which is no format of the model.
+        if (own := quantisation(node)) and own.scheme and own.name not in {*of_matmuls, "int32"}:
+            schemes[own.name].add(own.scheme)
+        for value in filter(walk.is_float, node.outputs):
+            schemes.setdefault(type_name(value.dtype), set())
+    for graph in model.graphs():
+        for weight in graph.initializers.values():
+            if weight.const_value is not None and (name := _weight_format(weight, schemes)):
+                sizes[name] += weight.const_value.nbytes
+    names = sorted({*schemes, *sizes}, key=lambda name: (-matmuls[name], -sizes[name], name))
+    return [
+        StoredFormat(
+            name=name, schemes=sorted(schemes[name]), matmul_count=matmuls[name], weight_bytes=sizes[name]
+        )
+        for name in [name for name in names if matmuls[name] or sizes[name] or schemes[name]] or names
+    ]
+
+
+def _weight_format(weight: ir.Value, known: Iterable[str]) -> str | None:
+    packer = next((node for node in weight.consumers() if node.op_type in _PACKED_OPS), None)
+    if walk.is_float(weight):
+        return type_name(weight.dtype)
+    if packer is not None and (storage := quantisation(packer)):
+        return storage.name
+    is_integer = weight.dtype is not None and weight.dtype.is_integer()
+    return name if is_integer and (name := type_name(weight.dtype)) in known else None
+
+
+def formats_text(formats: Iterable[StoredFormat]) -> str:
+    """Such as `int8 (dynamic) and fp32`."""
+    *others, last = [f"{f.name} ({', '.join(f.schemes)})" if f.schemes else f.name for f in formats] or [
+        "fp32"
+    ]
+    return f"{', '.join(others)} and {last}" if others else last
