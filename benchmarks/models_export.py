@@ -1,5 +1,6 @@
 """Writes each benchmark model as one fp32 ONNX file."""
 
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -8,12 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from benchmarks import models_sources as sources
 
 Feeds = dict[str, np.ndarray]
 
 _TEXT_AXES = {0: "batch", 1: "sequence"}
+_TIMM_NAMES: list[tuple[str, Any]] = [
+    (r"(?<=conv_encoder\.model\.)(conv|bn)1", r"embedder.embedder.\1"),
+    (r"(?<=conv_encoder\.model\.)layer(\d)", lambda m: f"encoder.stages.{int(m[1]) - 1}.layers"),
+    (r"\.(conv|bn)(\d)\.", lambda m: f".layer.{int(m[2]) - 1}.{m[1]}."),
+    (r"downsample\.([01])", lambda m: f"shortcut.{('conv', 'bn')[int(m[1])]}"),
+    (r"\.conv\.", ".convolution."),
+    (r"\.bn\.", ".normalization."),
+]
 
 
 class _Encoder(torch.nn.Module):
@@ -32,6 +42,12 @@ class _Classifier(torch.nn.Module):
 
     def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
         return self.model(pixel_values).logits
+
+
+class _Detector(_Classifier):
+    def forward(self, pixel_values: torch.Tensor) -> Any:
+        result = self.model(pixel_values)
+        return result.logits, result.pred_boxes
 
 
 class _Decoder(torch.nn.Module):
@@ -98,6 +114,29 @@ def _whisper(path: Path, example: Feeds) -> None:
     _trace(_Encoder(encoder), path, example, "last_hidden_state", {0: "batch"})
 
 
+def _detr(path: Path, example: Feeds) -> None:
+    # The published backbone needs timm and torchvision. transformers' own ResNet takes the same weights.
+    backbone = transformers.ResNetConfig(out_features=[f"stage{n}" for n in range(1, 5)])
+    config = transformers.DetrConfig.from_pretrained(sources.DETR, attn_implementation="eager")
+    config.update({"use_timm_backbone": False, "backbone": None, "backbone_kwargs": None})
+    config.update({"use_pretrained_backbone": False, "backbone_config": backbone})
+    model, weights = transformers.DetrForObjectDetection(config), load_file(sources.detr_weights())
+    for pattern, replacement in _TIMM_NAMES:
+        weights = {re.sub(pattern, replacement, name): weight for name, weight in weights.items()}
+    model.load_state_dict(weights)
+    outputs = ["logits", "pred_boxes"]
+    torch.onnx.export(
+        _Detector(model).eval(),
+        (torch.from_numpy(example["pixel_values"]),),
+        path,
+        input_names=list(example),
+        output_names=outputs,
+        dynamo=False,
+        opset_version=17,
+        dynamic_axes={name: {0: "batch"} for name in (*example, *outputs)},
+    )
+
+
 EXPORTERS: dict[str, Callable[[Path, Feeds], object]] = {
     "minilm": lambda path, _: shutil.copyfile(sources.minilm_file(), path),
     "flan-t5": _flan_t5,
@@ -105,5 +144,6 @@ EXPORTERS: dict[str, Callable[[Path, Feeds], object]] = {
     "distilgpt2": _distilgpt2,
     "resnet50": _resnet50,
     "whisper": _whisper,
+    "detr": _detr,
     "piper": lambda path, _: shutil.copyfile(sources.piper_file(), path),
 }

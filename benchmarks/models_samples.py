@@ -37,7 +37,14 @@ TEXTS = [
 
 # The photographs that scikit-image ships inside its package.
 PHOTOS = [["chelsea"], ["coffee", "astronaut"], ["rocket", "camera", "coins"], ["hubble_deep_field", "grass"]]
+DIMMED_PHOTOS = [
+    [("chelsea", 1.0)],
+    [("coffee", 0.2), ("astronaut", 0.3)],
+    [("rocket", 0.4), ("camera", 0.2), ("chelsea", 0.3)],
+    [("hubble_deep_field", 1.0), ("coins", 0.4)],
+]
 
+_DETR_PIXELS = 256
 _WHISPER_RATE = 16_000
 
 
@@ -57,6 +64,20 @@ def _photos() -> list[Feeds]:
         [Image.fromarray(getattr(skimage.data, name)()).convert("RGB") for name in names] for names in PHOTOS
     ]
     return [dict(processor(images, return_tensors="np")) for images in batches]
+
+
+def _bright_then_dim_photos() -> list[Feeds]:
+    import skimage.data
+    from PIL import Image
+
+    size = {"height": _DETR_PIXELS, "width": _DETR_PIXELS}
+    processor = transformers.AutoImageProcessor.from_pretrained(sources.DETR, use_fast=False, size=size)
+
+    def photo(name: str, brightness: float) -> Any:
+        return Image.fromarray((getattr(skimage.data, name)() * brightness).astype(np.uint8)).convert("RGB")
+
+    batches = [[photo(*each) for each in batch] for batch in DIMMED_PHOTOS]
+    return [{"pixel_values": processor(images, return_tensors="np")["pixel_values"]} for images in batches]
 
 
 def _voice() -> Any:
@@ -105,4 +126,5 @@ SAMPLERS: dict[str, Callable[[], list[Feeds]]] = {
     "resnet50": _photos,
     "whisper": _speech,
     "piper": _phonemes,
+    "detr": _bright_then_dim_photos,
 }

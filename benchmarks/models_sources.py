@@ -9,6 +9,7 @@ FLAN_T5 = "google/flan-t5-small"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
 RESNET50 = "microsoft/resnet-50"
+DETR = "facebook/detr-resnet-50"
 WHISPER = "openai/whisper-tiny"
 
 
@@ -19,3 +20,7 @@ def minilm_file() -> Path:
 def piper_file(suffix: str = ".onnx") -> Path:
     voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium"
     return Path(hf_hub_download("rhasspy/piper-voices", voice + suffix))
+
+
+def detr_weights() -> Path:
+    return Path(hf_hub_download(DETR, "model.safetensors"))
