@@ -116,6 +116,27 @@ SPELLINGS = [
         "The largest size of a dimension that proofs and searches cover.",
         _SIZE,
     ),
+    Spelling(
+        "steps",
+        "steps",
+        "N",
+        "Run this many steps, feeding outputs back. A decoder with a cache runs a few by default.",
+        "a whole number from 1 to 10000",
+    ),
+    _Pairs(
+        "feedback",
+        "feedback",
+        "OUTPUT=INPUT",
+        "An output that the next step gets as this input.",
+        "an output and an input, such as next_state=state",
+    ),
+    _Pairs(
+        "output_kinds",
+        "output_kind",
+        "NAME=KIND",
+        "What an output is: logits, embeddings, scores, boxes, audio or other.",
+        "an output and one of logits, embeddings, scores, boxes, audio and other, such as y=logits",
+    ),
     _Devices(
         "devices",
         "device",

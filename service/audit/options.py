@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, StringConstraints
 
 from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.report.tasks import OutputKind
 
 if TYPE_CHECKING:
     from halfcheck.rewrites.rule import Rule
@@ -69,6 +70,15 @@ class AuditSettings(BaseModel):
     budget: PositiveInt = Field(
         default=300, description="Seconds that the search for a repair may take. Its best so far is kept."
     )
+    steps: Annotated[int, Field(gt=0, le=10_000)] | None = Field(
+        default=None, description="Steps to run. By default a few if outputs are fed back, and else one."
+    )
+    feedback: dict[Pattern, Pattern] = Field(
+        default={}, description="Outputs, each with the input that gets it in the next step."
+    )
+    output_kinds: dict[str, OutputKind] = Field(
+        default={}, description="What outputs are, by name. The kinds of the others are guessed."
+    )
     name: Label | None = Field(
         default=None, description="Groups the audits of one model, in place of its file's name."
     )
@@ -82,6 +92,9 @@ class AuditOptions(AuditSettings):
 
     inputs: list[Path] = Field(
         default=[], description="Sample files or folders. Without any, inputs are generated."
+    )
+    reference: Path | None = Field(
+        default=None, description="The fp32 model that this one was made from, and is judged against."
     )
     fixed: Path | None = Field(default=None, description="Where to write the fixed model.")
     reproducers: Path | None = Field(

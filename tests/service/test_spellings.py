@@ -22,6 +22,9 @@ UNUSUAL = AuditSettings(
     io="half",
     opset=21,
     budget=5,
+    steps=64,
+    feedback={"h:1": "h:0"},
+    output_kinds={"y": "audio"},
     name="Encoder, größe S",
     labels={"commit": "1a2b", "query": "a=b"},
 )

@@ -5,6 +5,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from halfcheck.service.audit.models.formats import formats_text, is_quantised, stored_formats
 from halfcheck.service.audit.report import ModelInfo, Port
 
 _HALF = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
@@ -14,9 +15,13 @@ _FULL = {ir.DataType.FLOAT, ir.DataType.DOUBLE}
 def describe(model: ir.Model, name: str, node_count: int) -> ModelInfo:
     graphs = list(model.graphs())
     weights = [value.const_value for graph in graphs for value in graph.initializers.values()]
+    formats, quantised = stored_formats(model), is_quantised(model)
     return ModelInfo(
         name=name,
-        stored_precision=_stored_precision(graphs),
+        stored_precision="mixed" if quantised else _stored_precision(graphs),
+        formats=formats,
+        stored_as=formats_text(formats),
+        quantised=quantised,
         opset=model.opset_imports[""],
         node_count=node_count,
         weight_bytes=sum(w.nbytes for w in weights if w is not None and w.dtype != ir.DataType.STRING),

@@ -6,6 +6,7 @@ from typing import Literal
 from halfcheck.service.audit.report.base import Record
 from halfcheck.service.audit.report.confidence import Confidence, Doubt, Proof
 from halfcheck.service.audit.report.findings import Finding, TensorStats
+from halfcheck.service.audit.report.reference import AgainstReference, StoredFormat
 from halfcheck.service.audit.report.repair import FixedModel, Rewrite, Tradeoff
 from halfcheck.service.audit.report.runs import Run, StressResult
 
@@ -26,6 +27,11 @@ class ModelInfo(Record):
     weight_bytes: int
     inputs: list[Port]
     outputs: list[Port]
+    formats: list[StoredFormat] = []
+    """The one with the most MatMuls first. `stored_precision` says `mixed` of a quantised file."""
+    stored_as: str | None = None
+    """The formats as a phrase, such as `int8 (dynamic) and fp32`."""
+    quantised: bool = False
 
 
 class SampleInfo(Record):
@@ -80,6 +86,8 @@ class Report(Record):
     """The upload is in low precision already, so it was compared only with itself, widened to fp32."""
     tradeoffs: list[Tradeoff] = []
     """Where no repair holds: the best that each cost buys, the cheapest first."""
+    reference: AgainstReference | None = None
+    """With a reference, the model is judged as it stands, and every error is against the reference."""
     name: str | None = None
     labels: dict[str, str] = {}
     """As the audit was given them."""

@@ -65,6 +65,8 @@ class FixedModel(Record):
     """Of the float weights, by their fp32 size."""
     matmul_count: int
     fp16_matmul_count: int
+    quantised_matmul_count: int = 0
+    """Those on integers or fp8, or with such weights. `matmul_count` includes them."""
     fp32_nodes: list[str]
     """Original names."""
     size_bytes: int

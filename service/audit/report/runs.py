@@ -4,6 +4,8 @@ from typing import Literal
 
 from halfcheck.service.audit.report.base import Evidence, GraphName, Record
 from halfcheck.service.audit.report.placement import NodePlacement, PlacementSummary
+from halfcheck.service.audit.report.steps import StepsResult
+from halfcheck.service.audit.report.tasks import TaskFigures
 
 
 class OutputMetrics(Record):
@@ -42,6 +44,8 @@ class SampleResult(Record):
     sample: str
     """Its name in `samples`."""
     outputs: list[OutputMetrics]
+    steps: StepsResult | None = None
+    """Null for a run of one step."""
 
 
 class Run(Record):
@@ -60,6 +64,8 @@ class Run(Record):
     outputs: list[OutputMetrics] = []
     samples: list[SampleResult] = []
     """The same figures for each sample by itself."""
+    tasks: list[TaskFigures] = []
+    """For each output of a known kind."""
     placement: list[NodePlacement] = []
     placement_summary: PlacementSummary | None = None
     latency_ms: float | None = None
