@@ -20,6 +20,7 @@ def op_key(domain: str, op_type: str) -> str:
 
 @dataclass(frozen=True)
 class KernelTable:
+    device: str
     title: str
     source: str
     """The package and version whose registry this is."""
@@ -50,7 +51,7 @@ class KernelTable:
 @cache
 def load_table(device: str, title: str) -> KernelTable | None:
     file = files(__package__) / "tables" / f"{device}.json"
-    return KernelTable(title, **json.loads(file.read_bytes())) if file.is_file() else None
+    return KernelTable(device, title, **json.loads(file.read_bytes())) if file.is_file() else None
 
 
 def input_types(node: ir.Node) -> str:

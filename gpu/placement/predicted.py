@@ -5,7 +5,9 @@ from math import prod
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import HALF_TYPES
+from halfcheck.gpu.interpreter.flops import MATMUL_OPS
 from halfcheck.gpu.placement import layout, roles
+from halfcheck.gpu.placement.fusions import Match, find_fusions
 from halfcheck.gpu.placement.kernel_table import KernelTable
 from halfcheck.gpu.placement.layout import Layout, Place, Transfer
 from halfcheck.gpu.placement.optimiser import Simplified
@@ -27,6 +29,8 @@ _SMALL_CONSTANT = 100
 
 def predicted_layout(model: ir.Model, provider: str, table: KernelTable) -> Layout:
     prediction = _Prediction(model, provider, table)
+    for match in find_fusions(model, table.device).matches:
+        prediction.fuse(match)
     places = {node.name or "": place for node, place in prediction.places.items()}
     transfers = [
         Transfer(value.name or "", "to_device" if value in prediction.on_host else "to_host")
@@ -56,6 +60,13 @@ class _Prediction:
             place = self.places[node] = self._place(node)
             if place.kernel == node.name:
                 self._track_memory(node, place)
+
+    def fuse(self, match: Match) -> None:
+        if not all(self.places[node] == Place(self._provider, kernel=node.name) for node in match):
+            return
+        host = next((node for node in match if node.op_type in MATMUL_OPS), match[-1])
+        joined = Place(self._provider, f"Fused into node '{host.name}'.", kernel=host.name)
+        self.places.update((node, joined) for node in match if node is not host)
 
     def _track_memory(self, node: ir.Node, place: Place) -> None:
         inputs = self._graph.inputs(node)

@@ -33,6 +33,6 @@ class MIGraphX(Provider):
         hip_version = f"{version.value // 10_000_000}.{version.value // 100_000 % 100}"
         return Adapter(name.value.decode(), True, {"hip": hip_version})
 
-    def configure(self, options: ort.SessionOptions, *, half: bool, tf32: bool) -> ProviderList:
+    def configure(self, options: ort.SessionOptions, *, tf32: bool) -> ProviderList:
         # The graph's own types decide. This option would also narrow the nodes that a repair kept in fp32.
         return [(self.ort_name, {"migraphx_fp16_enable": "0"})]

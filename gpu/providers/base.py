@@ -49,7 +49,7 @@ class Provider(ABC):
         """Load the provider's libraries, once per process. Raises `DeviceError`."""
 
     @abstractmethod
-    def configure(self, options: ort.SessionOptions, *, half: bool, tf32: bool) -> ProviderList | None:
+    def configure(self, options: ort.SessionOptions, *, tf32: bool) -> ProviderList | None:
         """Put the provider into `options`, or return it as the session's `providers` argument."""
 
 

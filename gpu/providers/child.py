@@ -54,11 +54,17 @@ def _requests_while_parent_lives() -> "queue.SimpleQueue[str]":
 
 
 def _execute(
-    session: DeviceSession, model: str, samples: list[str], traced: bool, timed: bool, **options: bool
+    session: DeviceSession,
+    model: str,
+    scratch: str,
+    samples: list[str],
+    traced: bool,
+    timed: bool,
+    profiled: bool,
 ) -> dict[str, Any]:
     reply: dict[str, Any] = {}
     try:
-        session.open(Path(model), traced=traced, **options)
+        session.open(Path(model), Path(scratch), traced=traced, profiled=profiled)
         for sample in map(Path, samples):
             feeds = read_values(sample)
             write_values(sample.with_suffix(".out.npz"), session.run(feeds))

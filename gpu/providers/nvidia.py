@@ -36,7 +36,7 @@ class Cuda(Provider):
         driver_version = f"{version.value // 1000}.{version.value % 1000 // 10}"
         return Adapter(name.value.decode(), True, {"cuda": ort.cuda_version, "cuda-driver": driver_version})
 
-    def configure(self, options: ort.SessionOptions, *, half: bool, tf32: bool) -> ProviderList:
+    def configure(self, options: ort.SessionOptions, *, tf32: bool) -> ProviderList:
         return [(Cuda.ort_name, {"use_tf32": str(int(tf32))})]
 
 
@@ -46,7 +46,8 @@ class TensorRt(Cuda):
     ort_name = "TensorrtExecutionProvider"
     compiles = True
 
-    def configure(self, options: ort.SessionOptions, *, half: bool, tf32: bool) -> ProviderList:
+    def configure(self, options: ort.SessionOptions, *, tf32: bool) -> ProviderList:
         # CUDA takes the nodes that TensorRT declines, as it does in a usual deployment.
-        cuda = super().configure(options, half=half, tf32=tf32)
-        return [(self.ort_name, {"trt_fp16_enable": str(half)}), *cuda]
+        cuda = super().configure(options, tf32=tf32)
+        # With fp16 "enabled", TensorRT chooses the types, and may narrow what a repair kept in fp32.
+        return [(self.ort_name, {"trt_fp16_enable": "False"}), *cuda]

@@ -58,7 +58,7 @@ class DeviceProcess:
         """Load the provider and prove that it computes. Raises `DeviceError` with the cause."""
         adapter = self._spawn()
         values = np.arange(4, dtype=np.float32)
-        smoke = self.run(ir.from_proto(onnx.parser.parse_model(_SMOKE_TEST)), [{"x": values}], half=False)
+        smoke = self.run(ir.from_proto(onnx.parser.parse_model(_SMOKE_TEST)), [{"x": values}])
         if smoke.error or not np.array_equal(smoke.outputs[0]["y"], values * values):
             self.close()
             raise DeviceError(smoke.error or "it gave a wrong product of four small numbers")
@@ -69,18 +69,22 @@ class DeviceProcess:
         model: ir.Model,
         feeds: Sequence[dict[str, Any]],
         *,
-        half: bool,
+        file: Path | None = None,
         traced: bool = False,
         timed: bool = False,
     ) -> Execution:
-        """Run each of `feeds` in one session. Without any, the session is only created."""
+        """Run each of `feeds` in one session. Without any, the session is only created.
+
+        `file` is `model` as it was written. The provider then loads that, as it will for the user.
+        """
         with tempfile.TemporaryDirectory(prefix="halfcheck-") as name:
-            path = Path(name, "model.onnx")
-            ir.save(model, path, external_data="model.data", size_threshold_bytes=_INLINE_BYTES)
+            path = file or Path(name, "model.onnx")
+            if file is None:
+                ir.save(model, path, external_data="model.data", size_threshold_bytes=_INLINE_BYTES)
             samples = [Path(name, f"{index}.npz") for index in range(len(feeds))]
             for sample, values in zip(samples, feeds, strict=True):
                 write_values(sample, values)
-            request = {"model": path, "samples": samples, "half": half, "traced": traced, "timed": timed}
+            request = {"model": path, "scratch": name, "samples": samples, "traced": traced, "timed": timed}
             # A profile has a record for every node of every trip of a loop, which can take gigabytes.
             loops = any(node.op_type in {"Loop", "Scan"} for node in model.graph.all_nodes())
             request["profiled"] = traced and not loops
@@ -90,7 +94,7 @@ class DeviceProcess:
                 reply = self._exchange(json.dumps(request, default=str) + "\n", self._limit_s)
             except DeviceError as error:
                 return Execution(error=str(error))
-            trace = read_trace(path.with_name(OPTIMIZED_MODEL), **reply["trace"]) if traced else None
+            trace = read_trace(Path(name, OPTIMIZED_MODEL), **reply["trace"]) if traced else None
             if "error" in reply:
                 # A failed kernel can leave the driver unusable for every later session.
                 self.close()

@@ -29,16 +29,16 @@ class DeviceSession:
         self._quiet = ort.RunOptions()
         self._quiet.log_severity_level = log.FATAL
 
-    def open(self, model: Path, *, half: bool, traced: bool = False, profiled: bool = False) -> None:
-        """`traced` writes the optimised graph beside `model`. `profiled` adds the sizes of copies."""
+    def open(self, model: Path, scratch: Path, *, traced: bool = False, profiled: bool = False) -> None:
+        """`traced` writes the optimised graph into `scratch`. `profiled` adds the sizes of copies."""
         options = ort.SessionOptions()
         severity = log.VERBOSE if traced else log.WARNING
         options.log_severity_level = severity
         options.enable_profiling = profiled
-        options.profile_file_prefix = str(model.with_name("profile"))
+        options.profile_file_prefix = str(scratch / "profile")
         if traced:
-            self._request_trace(options, model.parent)
-        providers = self._provider.configure(options, half=half, tf32=self._tf32)
+            self._request_trace(options, scratch)
+        providers = self._provider.configure(options, tf32=self._tf32)
         with log.recording(severity, self._log):
             session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
         # A provider that fails to load only logs that, and the session carries on without it.

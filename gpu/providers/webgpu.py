@@ -36,7 +36,7 @@ class WebGpu(Provider):
             adapter = Adapter(name, hardware=device.type == ort.OrtHardwareDeviceType.GPU)
         return replace(adapter, versions={self.package: offer.ep_metadata["version"], **adapter.versions})
 
-    def configure(self, options: ort.SessionOptions, *, half: bool, tf32: bool) -> None:
+    def configure(self, options: ort.SessionOptions, *, tf32: bool) -> None:
         options.add_provider_for_devices([self._offer()], {"powerPreference": "high-performance"})
 
     def _offer(self) -> ort.OrtEpDevice:

@@ -1,12 +1,14 @@
 """How a device departs from computing each node in fp32 and rounding its result once."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import Array
+from halfcheck.gpu.placement.fusions import Match
+from halfcheck.gpu.simulation.rounding import format_of
 
 DeviceKernel = Callable[[ir.Node, Sequence[Any]], list[Array] | None]
 """Gets and returns float32 arrays. None leaves the node to the ideal kernel."""
@@ -14,11 +16,16 @@ DeviceKernel = Callable[[ir.Node, Sequence[Any]], list[Array] | None]
 
 @dataclass(frozen=True)
 class Departures:
-    """Of one device, on one graph."""
+    """Of one device, on one graph. Each node's result still stands for that node alone."""
 
     kernels: Mapping[ir.Node, DeviceKernel] = field(default_factory=dict)
+    """Where the device may do worse than the ideal one."""
     fused: Set[ir.Node] = frozenset()
     """Their outputs never leave a fused kernel, and so are not rounded."""
+    half_sums: Set[ir.Node] = frozenset()
+    """They hold a sum in half precision on the way, which can overflow or stall where the result fits."""
+    half_epsilons: Set[ir.Node] = frozenset()
+    """They add their `epsilon` attribute to a variance in half precision."""
 
 
 @dataclass(frozen=True)
@@ -28,3 +35,8 @@ class Arithmetic:
 
 
 IDEAL = Arithmetic("simulated", lambda model: Departures())
+
+
+def unrounded_in(matches: Iterable[Match]) -> set[ir.Node]:
+    """The nodes whose half-precision results these fusions keep in fp32."""
+    return {node for match in matches for node in match[:-1] if format_of(node.outputs[0])}

@@ -2,19 +2,19 @@
 
 import onnx_ir as ir
 
-from halfcheck.gpu.simulation import fusions, webgpu
-from halfcheck.gpu.simulation.arithmetic import Arithmetic, Departures
-
-
-def _cuda(model: ir.Model) -> Departures:
-    return Departures(fused=fusions.inner_nodes(fusions.layer_norms(model) + fusions.rms_norms(model)))
-
+from halfcheck.gpu.placement.fusions import folded_into
+from halfcheck.gpu.simulation import cuda, folding, webgpu
+from halfcheck.gpu.simulation.arithmetic import Arithmetic
 
 ARITHMETICS = {
-    each.name: each for each in (Arithmetic("cuda", _cuda), Arithmetic("webgpu", webgpu.departures))
+    each.name: each for each in (Arithmetic("cuda", cuda.departures), Arithmetic("webgpu", webgpu.departures))
 }
+_CAUSES = {"cuda": cuda.cause_of_departure, "webgpu": webgpu.cause_of_departure}
 
 
-def cause_of_departure(device: str, op_type: str) -> str | None:
-    """Why the device's kernel for this op is known to differ from the ideal one."""
-    return webgpu.cause_of_departure(op_type) if device == "webgpu" else None
+def cause_of_departure(device: str, node: ir.Node) -> str | None:
+    """Why the device's kernel for this node, or the fused one that it leads, differs from the ideal one."""
+    own = _CAUSES[device](node) if device in _CAUSES else None
+    if not folded_into(node):
+        return own
+    return f"{folding.CAUSE}, and {own}" if device == "webgpu" else folding.CAUSE

@@ -13,9 +13,10 @@ import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
 from halfcheck.gpu.formats import FP16, Array
+from halfcheck.gpu.placement.fusions import find_fusions
 from halfcheck.gpu.placement.kernel_table import load_table
-from halfcheck.gpu.simulation import fusions
-from halfcheck.gpu.simulation.arithmetic import Departures
+from halfcheck.gpu.simulation.arithmetic import Departures, unrounded_in
+from halfcheck.gpu.simulation.folding import folded_kernels
 from halfcheck.gpu.simulation.half_sums import half_matmul, workgroup_sum
 from halfcheck.gpu.simulation.rounding import format_of
 
@@ -27,15 +28,23 @@ _POOL_THREADS = 128
 
 
 def departures(model: ir.Model) -> Departures:
-    fused, table = fusions.inner_nodes(fusions.layer_norms(model)), load_table("webgpu", "WebGPU")
+    fusions, table = find_fusions(model, "webgpu"), load_table("webgpu", "WebGPU")
     assert table is not None
-    shaded = (
-        node
+    in_norms = {node for match in fusions.norms for node in match}
+    shaded = {
+        node: _shade
         for node in model.graph.all_nodes()
-        if node.op_type in _SHADERS and format_of(node.outputs[0]) and node not in fused
+        if node.op_type in _SHADERS and format_of(node.outputs[0]) and node not in in_norms
         if not table.why_missing(node, model.opset_imports)
+    }
+    kernels = shaded | folded_kernels(fusions.folds, model.opset_imports, shaded)
+    formulas = {"BatchNormalization", "Tanh", "Sigmoid", "Erf", "Gelu"}
+    return Departures(
+        kernels,
+        unrounded_in(fusions.matches),
+        half_sums={node for node in shaded if node.op_type not in formulas},
+        half_epsilons={node for node in kernels if node.op_type == "BatchNormalization"},
     )
-    return Departures(dict.fromkeys(shaded, _shade), fused)
 
 
 def _shade(node: ir.Node, inputs: Inputs) -> list[Array] | None:
@@ -43,7 +52,8 @@ def _shade(node: ir.Node, inputs: Inputs) -> list[Array] | None:
     return None if result is None else [np.array(result, np.float32, order="C")]
 
 
-def cause_of_departure(op_type: str) -> str | None:
+def cause_of_departure(node: ir.Node) -> str | None:
+    op_type = node.op_type
     if op_type == "BatchNormalization":
         return "its shader adds epsilon and takes the root in fp16"
     if op_type in {"Tanh", "Sigmoid", "Erf", "Gelu"}:
@@ -160,8 +170,6 @@ def _cumsum(node: ir.Node, inputs: Inputs) -> Array | None:
 
 
 def _batch_norm(node: ir.Node, inputs: Inputs) -> Array | None:
-    if fusions.folds_into_conv(node):
-        return None
     data = _half(inputs[0])
     scale, shift, mean, variance = (_half(each).reshape(-1, *[1] * (data.ndim - 2)) for each in inputs[1:])
     spread = variance + _half(node.attributes.get_float("epsilon", 1e-5))

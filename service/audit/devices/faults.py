@@ -106,7 +106,7 @@ def _finding(target: Target, group: Sequence[_Departure]) -> Finding:
     first, title = group[0], target.provider.title
     node = first.lead
     kernel = f"this {node.op_type}" if len(first.nodes) == 1 else f"the fused kernel of this {node.op_type}"
-    cause = cause_of_departure(target.provider.name, node.op_type)
+    cause = cause_of_departure(target.provider.name, node)
     return Finding(
         kind="device_fault",
         severity="error",

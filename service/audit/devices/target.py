@@ -97,14 +97,15 @@ class MeasuredTarget(Target):
         self._tf32_process = DeviceProcess(provider, tf32=True)
 
     def run(self, model: ir.Model, feeds: Sequence[Feeds], precision: Precision, *, placed: bool) -> Outcome:
-        process = self._tf32_process if precision == "tf32" else self._process
+        # A half-precision graph is judged as it will be deployed, with TF32 at its default.
+        process = self._tf32_process if precision != "fp32" and self.provider.has_tf32 else self._process
         timed = placed and bool(self.hardware)
-        half, seeded = precision == "fp16", with_seeded_noise(model, feeds, self.seed)
-        done = process.run(seeded, feeds, half=half, traced=placed and seeded is model, timed=timed)
+        seeded = with_seeded_noise(model, feeds, self.seed)
+        done = process.run(seeded, feeds, traced=placed and seeded is model, timed=timed)
         trace = done.trace
         if placed and seeded is not model:
             # Placement is that of the user's graph, random nodes and all.
-            trace = process.run(model, [], half=half, traced=True).trace
+            trace = process.run(model, [], traced=True).trace
         layout = traced_layout(model, trace, self.provider) if trace else None
         return Outcome(done.outputs, layout, done.error, done.latency_ms)
 

@@ -10,7 +10,7 @@ import pytest
 
 from halfcheck.gpu.providers import PROVIDERS
 from halfcheck.gpu.providers.base import DeviceError
-from halfcheck.gpu.providers.process import DeviceProcess
+from halfcheck.gpu.providers.process import DeviceProcess, Execution
 from halfcheck.gpu.providers.session import DeviceSession
 from halfcheck.gpu.providers.wire import read_values, write_values
 from halfcheck.service.audit import CannotRunError
@@ -107,12 +107,26 @@ def test_tf32_is_a_run_of_its_own(webgpu, monkeypatch):
     ]
 
 
+def test_a_half_precision_graph_runs_with_tf32_at_its_default(webgpu, monkeypatch):
+    monkeypatch.setattr(webgpu.provider, "has_tf32", True)
+    monkeypatch.setattr(webgpu._tf32_process, "run", lambda *_, **__: Execution(error="with TF32"))
+    errors = [webgpu.run(typed(NEGATE), [FEEDS], each, placed=False).error for each in ("fp32", "fp16")]
+    assert errors == [None, "with TF32"]
+
+
+def test_a_written_file_is_loaded_itself_and_its_folder_left_alone(webgpu, tmp_path):
+    ir.save(typed(NEGATE.replace("Neg(", "Abs(")), tmp_path / "model.onnx")
+    done = webgpu._process.run(typed(NEGATE), [FEEDS], file=tmp_path / "model.onnx", traced=True)
+    assert [kernel.op_type for kernel in done.trace.kernels] == ["Abs"]
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
 def test_nvidia_providers_use_tf32_only_when_asked():
     tensorrt = PROVIDERS["tensorrt"]
     assert tensorrt.environment(tf32=False) == {"NVIDIA_TF32_OVERRIDE": "0"}
     assert tensorrt.environment(tf32=True) == {}
-    assert tensorrt.configure(ort.SessionOptions(), half=True, tf32=False) == [
-        ("TensorrtExecutionProvider", {"trt_fp16_enable": "True"}),
+    assert tensorrt.configure(ort.SessionOptions(), tf32=False) == [
+        ("TensorrtExecutionProvider", {"trt_fp16_enable": "False"}),
         ("CUDAExecutionProvider", {"use_tf32": "0"}),
     ]
 
@@ -122,7 +136,7 @@ def test_nvidia_providers_use_tf32_only_when_asked():
 def test_a_session_that_dropped_its_provider_is_refused(tmp_path, capfd):
     ir.save(typed(NEGATE), tmp_path / "model.onnx")
     with pytest.raises(DeviceError, match="dropped the CUDA provider"):
-        DeviceSession(PROVIDERS["cuda"], tf32=False).open(tmp_path / "model.onnx", half=False, traced=False)
+        DeviceSession(PROVIDERS["cuda"], tf32=False).open(tmp_path / "model.onnx", tmp_path)
 
 
 def test_a_crash_fails_only_its_run(webgpu):
@@ -135,7 +149,7 @@ def test_a_crash_fails_only_its_run(webgpu):
 
 def test_a_hang_fails_its_run(webgpu):
     with closing(DeviceProcess(webgpu.provider, limit_s=1)) as process:
-        hung = process.run(typed(ENDLESS, yes=np.array(True)), [FEEDS], half=False)
+        hung = process.run(typed(ENDLESS, yes=np.array(True)), [FEEDS])
     assert hung.error == "it did not finish within 1 s"
 
 

@@ -23,7 +23,7 @@ def webgpu():
         require(False, f"WebGPU ({error})")
 
     def run_placed(model, feeds):
-        result = device.run(model, [feeds], half=True, traced=True)
+        result = device.run(model, [feeds], traced=True)
         assert result.error is None
         on_cpu = [kernel.op_type for kernel in result.trace.kernels if kernel.provider == CPU_PROVIDER]
         return result.outputs[0]["y"], on_cpu

@@ -1,0 +1,212 @@
+"""The groups of nodes that ONNX Runtime makes one kernel of as it loads a model, where results change.
+
+Its patterns are narrow: a norm's square must be a Pow, and the scale must be there. Each match lists its
+nodes in order.
+"""
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from halfcheck.gpu.formats import HALF_TYPES, Array, carried
+from halfcheck.gpu.placement import roles
+
+Match = list[ir.Node]
+
+_LAYER_NORM_OPSET = 17
+
+
+@dataclass(frozen=True)
+class Fusions:
+    norms: list[Match]
+    """Their statistics are fp32, and the Casts among them are dropped."""
+    folds: list[Match]
+    """A half-precision Conv or MatMul, then the nodes that become part of its weights."""
+    scaled_products: list[Match] = field(default_factory=list)
+    """A half-precision MatMul, and the multiplications by a number that become its `alpha`."""
+
+    @property
+    def matches(self) -> list[Match]:
+        return self.norms + self.folds + self.scaled_products
+
+
+def find_fusions(model: ir.Model, device: str) -> Fusions:
+    cores = _normalisers(model)
+    norms = [match for core in cores if (match := _layer_norm(core))]
+    early = model.opset_imports.get("", 0) >= _LAYER_NORM_OPSET
+    norms = [match for match in norms if early or not _follows_transpose(match)]
+    folds = [match for node in model.graph.all_nodes() if (match := folded_into(node))]
+    if device != "cuda":
+        return Fusions(list(map(_with_leading_cast, norms)), folds)
+    taken = {node for match in norms for node in match}
+    norms += [core for core in cores if core[0] not in taken and not _follows_transpose(core)]
+    taken.update(node for match in norms + folds for node in match)
+    products = []
+    for node in model.graph.all_nodes():
+        if len(match := [each for each in _scaled_product(node) if each not in taken]) > 1 and node in match:
+            products.append(match)
+            taken.update(match)
+    return Fusions(list(map(_with_leading_cast, norms)), folds, products)
+
+
+def stored(value: ir.Value | None) -> Array | None:
+    """The contents of a constant, as float32 if it is in half precision."""
+    source = _source(value)
+    tensor = source.const_value if source is not None and roles.is_constant(source) else None
+    return None if tensor is None else carried(tensor.numpy())
+
+
+def scale_of(node: ir.Node) -> float | None:
+    """The number that a Mul or Div multiplies its other operand by."""
+    if node.op_type == "Div":
+        divisor = _scalar(node.inputs[1])
+        return 1 / divisor if divisor else None
+    numbers = [number for number in map(_scalar, node.inputs) if number is not None]
+    return numbers[0] if node.op_type == "Mul" and len(numbers) == 1 else None
+
+
+def folded_into(host: ir.Node) -> Match:
+    """`host` and what is folded into its weights, or nothing. A shift alone changes no weight."""
+    if host.op_type not in ("Conv", "MatMul") or host.outputs[0].dtype not in HALF_TYPES:
+        return []
+    if not _has_constants_like(host, host):
+        return []
+    chain, weights = [host], _dims(host.inputs[1])
+    if host.op_type == "MatMul":
+        norm = (
+            _only_reader(host, "BatchNormalization") if _rank(host.outputs[0]) == len(weights) == 2 else None
+        )
+        return [host, norm] if norm and _folds(norm, host) else []
+    while (step := _only_reader(chain[-1], "BatchNormalization", "Mul", "Add")) and _folds(step, host):
+        chain.append(step)
+    return chain if any(node.op_type != "Add" for node in chain[1:]) else []
+
+
+def _folds(step: ir.Node, host: ir.Node) -> bool:
+    if not _has_constants_like(step, host) or len(step.outputs) > 1:
+        return False
+    if step.op_type == "BatchNormalization":
+        return True
+    (channels, *window), dims = _dims(host.inputs[1]), _dims(step.inputs[1])
+    per_channel = [channels, *[1] * (len(window) - 1)]
+    return dims in (per_channel, [1, *per_channel]) or (dims == [] and step.op_type == "Mul")
+
+
+def _has_constants_like(node: ir.Node, host: ir.Node) -> bool:
+    parameters = filter(None, map(_source, node.inputs[1:]))
+    return all(roles.is_constant(each) and each.dtype == host.outputs[0].dtype for each in parameters)
+
+
+def _scaled_product(node: ir.Node) -> Match:
+    if node.op_type != "MatMul" or node.outputs[0].dtype not in HALF_TYPES:
+        return []
+    match = [node]
+    for value in node.inputs:
+        while (scale := _producer(value, "Mul", "Div")) and scale_of(scale) is not None:
+            if scale in match or _only_reader(scale, "MatMul", "Mul", "Div") is None:
+                break
+            match.insert(0, scale)
+            value = next((each for each in scale.inputs if _scalar(each) is None), None)
+    while (scale := _only_reader(match[-1], "Mul", "Div")) and scale_of(scale) is not None:
+        match.append(scale)
+    return match
+
+
+def _layer_norm(core: Match) -> Match:
+    widening = _producer(core[0].inputs[0], "Cast")
+    centre = _producer((widening or core[0]).inputs[0], "Sub")
+    mean = centre and _producer(centre.inputs[1], "ReduceMean")
+    shift = _only_reader(core[-1], "Add")
+    if not (centre and mean and shift and _is_over_last_axis(mean) and _has_vector(shift)):
+        return []
+    divides = sum(node.op_type == "Mul" for node in core) == 1
+    fits = divides and _source(mean.inputs[0]) is _source(centre.inputs[0])
+    return [mean, centre, *filter(None, [widening]), *core, shift] if fits else []
+
+
+def _with_leading_cast(match: Match) -> Match:
+    cast = _producer(match[0].inputs[0], "Cast")
+    if cast is None or cast.outputs[0].is_graph_output() or not set(cast.successors()) <= set(match):
+        return match
+    return [cast, *match]
+
+
+def _follows_transpose(match: Match) -> bool:
+    """The optimiser moves a Transpose through the norm before the late fusions, which then miss it."""
+    first = _producer(match[0].inputs[0], "Sub") or match[0]
+    return _producer(first.inputs[0], "Transpose") is not None
+
+
+def _normalisers(model: ir.Model) -> list[Match]:
+    """x / sqrt(mean(x^2) + epsilon) * scale, also as x * (1 / sqrt(...)) * scale."""
+    found = []
+    for square in model.graph.all_nodes():
+        if square.op_type != "Pow" or _scalar(square.inputs[1]) != 2:
+            continue
+        chain = [square]
+        if not all(_extend(chain, op_type) for op_type in ("ReduceMean", "Add", "Sqrt", "Div")):
+            continue
+        # An epsilon that rounds to zero is optimised away, and the pattern with it.
+        if 0 in map(_scalar, chain[2].inputs) or not _is_over_last_axis(chain[1]):
+            continue
+        if _scalar(chain[-1].inputs[0]) == 1 and not _extend(chain, "Mul"):
+            continue
+        if _source(square.inputs[0]) not in map(_source, chain[-1].inputs):
+            continue
+        _extend(chain, "Cast")
+        if _extend(chain, "Mul") and _has_vector(chain[-1]):
+            found.append(chain)
+    return found
+
+
+def _is_over_last_axis(mean: ir.Node) -> bool:
+    listed = stored(mean.inputs[1]) if len(mean.inputs) > 1 else mean.attributes.get_ints("axes")
+    return listed is not None and list(listed) in ([-1], [(_rank(mean.inputs[0]) or 0) - 1])
+
+
+def _has_vector(node: ir.Node) -> bool:
+    return 1 in map(_rank, node.inputs)
+
+
+def _dims(constant: ir.Value | None) -> list[int]:
+    source = _source(constant)
+    assert source is not None and source.const_value is not None
+    return list(source.const_value.shape.numpy())
+
+
+def _rank(value: ir.Value | None) -> int | None:
+    shape = value and (value.shape if value.const_value is None else value.const_value.shape)
+    return None if shape is None else len(shape)
+
+
+def _extend(chain: Match, op_type: str) -> bool:
+    reader = _only_reader(chain[-1], op_type)
+    chain.extend([reader] if reader else [])
+    return reader is not None
+
+
+def _only_reader(node: ir.Node, *op_types: str) -> ir.Node | None:
+    readers = node.successors()
+    if len(readers) != 1 or node.outputs[0].is_graph_output() or readers[0].graph is not node.graph:
+        return None
+    if roles.does_nothing(readers[0]):
+        return _only_reader(readers[0], *op_types)
+    return readers[0] if readers[0].op_type in op_types else None
+
+
+def _source(value: ir.Value | None) -> ir.Value | None:
+    node = value and value.producer()
+    return _source(node.inputs[0]) if node and roles.does_nothing(node) else value
+
+
+def _producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    source = _source(value)
+    node = source and source.producer()
+    return node if node and node.op_type in op_types else None
+
+
+def _scalar(value: ir.Value | None) -> float | None:
+    source = _source(value)
+    is_single = source is not None and source.const_value is not None and source.const_value.size == 1
+    number = stored(source) if is_single else None
+    return None if number is None else float(number.item())

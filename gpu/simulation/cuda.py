@@ -1,0 +1,138 @@
+"""Where ONNX Runtime's CUDA kernels depart from computing in fp32 and rounding once.
+
+All of it is read from ONNX Runtime's source. None of it has been compared with a GPU.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+
+from halfcheck.gpu.formats import FP16, Array, carried
+from halfcheck.gpu.interpreter.flops import MATMUL_OPS
+from halfcheck.gpu.interpreter.kernels import Kernel
+from halfcheck.gpu.placement.fusions import find_fusions, scale_of
+from halfcheck.gpu.placement.kernel_table import load_table
+from halfcheck.gpu.simulation import cuda_recurrent, cuda_reductions
+from halfcheck.gpu.simulation.arithmetic import Departures, DeviceKernel, unrounded_in
+from halfcheck.gpu.simulation.folding import folded_kernels
+from halfcheck.gpu.simulation.operands import Inputs, as_kernel, exponential_linear, own_type, running_sum
+from halfcheck.gpu.simulation.rounding import format_of
+
+_TF32_CAUSE = "TF32, which is on by default, gives an fp32 product only fp16's digits"
+_CAUSES = {
+    "ReduceMean": "it stores the sum in half precision, then divides by a half-precision count",
+    "ReduceSum": "it adds its partial sums in half precision",
+    "ReduceSumSquare": "it stores the squares in half precision",
+    "CumSum": "it keeps its running sum in half precision",
+    "InstanceNormalization": "for a batch above 1 it holds the variance and epsilon in half precision",
+    **dict.fromkeys(
+        ("ReduceLogSum", "ReduceLogSumExp"), "it stores the sum in half precision before the log"
+    ),
+    **dict.fromkeys(("Elu", "Selu"), "it evaluates the formula in half precision"),
+    **dict.fromkeys(cuda_recurrent.OPS, "it computes its gates and its state in half precision"),
+    **dict.fromkeys(
+        ("MatMul", "FusedMatMul", "Gemm"), "the scales around it become one factor in half precision"
+    ),
+}
+_SUMS = cuda_reductions.OPS | {"CumSum"}
+
+
+def departures(model: ir.Model) -> Departures:
+    fusions, table, opsets = find_fusions(model, "cuda"), load_table("cuda", "CUDA"), model.opset_imports
+    assert table is not None
+    in_norms = {node for match in fusions.norms for node in match}
+    kernels = {
+        node: kernel
+        for node in model.graph.all_nodes()
+        if node not in in_norms and (kernel := _kernel(node, opsets)) and not table.why_missing(node, opsets)
+    }
+    for match in fusions.scaled_products:
+        product = next(node for node in match if node.op_type == "MatMul")
+        alpha = prod(scale_of(node) or 0.0 for node in match if node is not product)
+        if (left := _share_left(product, alpha)) is not None:
+            kernels[product] = partial(_scaled, Kernel(product, opsets, seed=0), left)
+    kernels |= folded_kernels(fusions.folds, opsets, {})
+    return Departures(
+        kernels,
+        unrounded_in(fusions.matches),
+        half_sums={node for node in kernels if node.op_type in _SUMS},
+        half_epsilons={node for node in kernels if node.op_type.endswith("Normalization")},
+    )
+
+
+def uses_tf32(node: ir.Node) -> bool:
+    return node.op_type in MATMUL_OPS and node.outputs[0].dtype == ir.DataType.FLOAT
+
+
+def cause_of_departure(node: ir.Node) -> str | None:
+    return _TF32_CAUSE if uses_tf32(node) else _CAUSES.get(node.op_type)
+
+
+def _kernel(node: ir.Node, opsets: Mapping[str, int]) -> DeviceKernel | None:
+    if uses_tf32(node):
+        return partial(_in_tf32, Kernel(node, opsets, seed=0))
+    if node.op_type not in _CAUSES or not any(map(format_of, node.outputs)):
+        return None
+    match node.op_type:
+        case "CumSum":
+            return as_kernel(running_sum)
+        case "Elu" | "Selu":
+            return as_kernel(exponential_linear)
+        case "InstanceNormalization":
+            shape = node.outputs[0].shape
+            return None if shape is not None and shape[0] == 1 else as_kernel(_instance_norm)
+        case "Gemm" | "FusedMatMul":
+            shares = [_share_left(node, node.attributes.get_float(name, 1.0)) for name in ("alpha", "beta")]
+            exact = shares == [None, None]
+            return None if exact else partial(_with_rounded_factors, Kernel(node, opsets, seed=0), shares)
+        case op_type if op_type in cuda_reductions.OPS and cuda_reductions.may_depart(node):
+            return as_kernel(cuda_reductions.reduce)
+        case op_type if op_type in cuda_recurrent.OPS and cuda_recurrent.runs_on_cudnn(node):
+            return cuda_recurrent.recur
+    return None
+
+
+def _in_tf32(ideal: Kernel, node: ir.Node, inputs: Inputs) -> list[Array]:
+    """TF32 has fp16's digits and fp32's range. The sum and the bias stay in fp32."""
+    return ideal([*map(FP16.round_digits, inputs[:2]), *inputs[2:]])
+
+
+def _share_left(node: ir.Node, factor: float) -> float | None:
+    """What rounding leaves of `factor`, as a share of it. None if it loses no more than any rounding does."""
+    half = format_of(node.outputs[0])
+    assert half is not None
+    share = float(own_type(node, factor)) / factor if factor else 1.0
+    return None if abs(share - 1) <= half.roundoff else share
+
+
+def _scaled(ideal: Kernel, share: float, node: ir.Node, inputs: Inputs) -> list[Array]:
+    return [np.asarray(ideal(inputs)[0] * np.float32(share))]
+
+
+def _with_rounded_factors(
+    ideal: Kernel, shares: list[float | None], node: ir.Node, inputs: Inputs
+) -> list[Array]:
+    factors = dict(zip((0, 2), shares, strict=True))
+    return ideal(
+        [
+            each
+            if each is None or (share := factors.get(i)) is None
+            else np.asarray(each * np.float32(share))
+            for i, each in enumerate(inputs)
+        ]
+    )
+
+
+def _instance_norm(node: ir.Node, inputs: Inputs) -> Array | None:
+    x = inputs[0]
+    if len(x) == 1:
+        return None
+    axes = tuple(range(2, x.ndim))
+    mean, variance = (own_type(node, statistic(x, axes, keepdims=True)) for statistic in (np.mean, np.var))
+    scale, shift = (own_type(node, each).reshape(-1, *[1] * len(axes)) for each in inputs[1:])
+    spread = np.sqrt(variance + own_type(node, node.attributes.get_float("epsilon", 1e-5)))
+    result: Array = carried(scale * (own_type(node, x) - mean) / spread + shift)
+    return result
