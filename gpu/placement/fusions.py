@@ -175,7 +175,9 @@ def _dims(constant: ir.Value | None) -> list[int]:
 
 
 def _rank(value: ir.Value | None) -> int | None:
-    shape = value and (value.shape if value.const_value is None else value.const_value.shape)
+    if value is None:
+        return None
+    shape = value.shape if value.const_value is None else value.const_value.shape
     return None if shape is None else len(shape)
 
 

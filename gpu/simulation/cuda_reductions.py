@@ -69,7 +69,7 @@ def reduce(node: ir.Node, terms: Array, dims: Sequence[int], axes: list[int]) ->
     if node.op_type == "ReduceSumSquare":
         return _total(node, carried(own_type(node, terms * terms)), blocks)
     if node.op_type == "ReduceLogSum":
-        return np.log(_total(node, terms, blocks))
+        return np.asarray(np.log(_total(node, terms, blocks)))
     if not blocks:
         return None
     total = _total(node, terms, blocks)
