@@ -102,7 +102,7 @@ class _Mender:
         first_port, first_output = (2, 1) if node.op_type == "Loop" else (0, 0)
         shift = len(node.inputs) - len(body.inputs)
         states = len(body.inputs) - node.attributes.get_int("num_scan_inputs", first_port)
-        cast_back = {}
+        cast_back: dict[ir.Value, ir.DataType] = {}
         for index, port in enumerate(body.inputs[first_port:]):
             position = first_port + index + shift
             given, declared = tensor_dtype(node.inputs[position]), tensor_dtype(port)
