@@ -18,7 +18,7 @@ lint: $(VENV)/installed-dev
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) --editable .
+	$(PIP) --editable '.[preprocess]'
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml constraints.txt

@@ -19,15 +19,16 @@ from halfcheck.gpu.simulation.program import Program, run_reference
 from halfcheck.service.audit import AuditOptions, audit
 from halfcheck.service.audit.compare.metrics import Judge, largest_error
 from halfcheck.service.audit.devices.target import MeasuredTarget
-from halfcheck.service.audit.inputs.samples import load_samples
+from halfcheck.service.audit.inputs.gather import gather_samples
 from halfcheck.service.audit.models.load import load_model
 
 
 def row(webgpu: MeasuredTarget, folder: Path, fixed: Path) -> str:
     path, inputs = folder / "model.onnx", [folder / "plan.npz"]
     audit(path, AuditOptions(inputs=inputs, devices=["none"], fixed=fixed))
-    original, model = load_model(path).model, load_model(fixed).model
-    feeds = load_samples(inputs, original)[0][0].feeds
+    loaded = load_model(path)
+    original, model = loaded.model, load_model(fixed).model
+    feeds = gather_samples(path, loaded, AuditOptions(inputs=inputs)).scenarios[0].feeds
     expected = run_reference(original, feeds)
     program = Program(Schedule(model))
     program.run(feeds)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 
 def requirements(variant: str) -> list[str]:
-    wanted: list[str] = tomllib.loads(Path("pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
+    wanted: list[str] = project["dependencies"] + project["optional-dependencies"]["preprocess"]
     if variant == "cpu":
         return wanted
     if variant != "cuda":

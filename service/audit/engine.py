@@ -17,6 +17,7 @@ from halfcheck.service.audit.diagnose.reproducers import with_reproducers
 from halfcheck.service.audit.errors import CannotRunError
 from halfcheck.service.audit.inputs.gather import gather_samples
 from halfcheck.service.audit.models.load import load_model
+from halfcheck.service.audit.models.locate import opened
 from halfcheck.service.audit.models.original import original_of
 from halfcheck.service.audit.options import AuditOptions, Progress, check_settings
 from halfcheck.service.audit.repair.fix import Repair
@@ -27,8 +28,8 @@ from halfcheck.service.audit.report.assemble import assemble, original_runs
 def run_audit(path: Path, options: AuditOptions, progress: Progress) -> Report:
     check_settings(options, wants_fixed_model=options.fixed is not None)
     try:
-        with open_targets(options) as targets:
-            return _run_stages(path, options, targets, progress)
+        with open_targets(options) as targets, opened(path) as given:
+            return _run_stages(given, options, targets, progress)
     except MemoryError:
         raise CannotRunError("The audit ran out of memory.") from None
     except RunError as failure:
@@ -38,7 +39,7 @@ def run_audit(path: Path, options: AuditOptions, progress: Progress) -> Report:
 def _run_stages(path: Path, options: AuditOptions, targets: Targets, progress: Progress) -> Report:
     started = time.monotonic()
     progress("Loading the model", 0.0)
-    loaded = load_model(path)
+    loaded = load_model(path, options.pick)
     samples = gather_samples(path, loaded, options)
     judge = Judge.of(options, loaded.info)
     original = original_of(loaded, FORMATS[options.precision], options.seed)

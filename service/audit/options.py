@@ -30,6 +30,9 @@ class AuditSettings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
+    pick: Pattern | None = Field(
+        default=None, description="Which model of a folder or a zip archive, by its path, file name or stem."
+    )
     dims: dict[str, PositiveInt] = Field(
         default={}, description="Sizes of dynamic dimensions in generated inputs."
     )
@@ -96,6 +99,10 @@ class AuditOptions(AuditSettings):
     reference: Path | None = Field(
         default=None, description="The fp32 model that this one was made from, and is judged against."
     )
+    preprocessor: Path | None = Field(
+        default=None, description="A folder with the tokenizer or preprocessor files, if not the model's own."
+    )
+    save_inputs: Path | None = Field(default=None, description="A folder that gets the samples as tensors.")
     fixed: Path | None = Field(default=None, description="Where to write the fixed model.")
     reproducers: Path | None = Field(
         default=None, description="A folder that gets one subfolder per error finding."

@@ -25,7 +25,7 @@ def is_positional(arrays: Arrays) -> bool:
 
 
 def fit(arrays: Arrays, sample: str, model: ir.Model, notes: list[str]) -> dict[str, Any]:
-    """Feeds in the model's declared types. Each adjustment adds to `notes`."""
+    """Those of the inputs that `arrays` has, in the model's declared types. Adjustments add to `notes`."""
     inputs = {value.name or "": value for value in model.graph.inputs}
     required = [value.name or "" for value in required_inputs(model)]
     if is_positional(arrays) and len(arrays) == len(required) and not set(arrays) & set(inputs):
@@ -33,12 +33,6 @@ def fit(arrays: Arrays, sample: str, model: ir.Model, notes: list[str]) -> dict[
         if len(required) > 1:
             notes.append(f"Arrays without names were taken in the order of the inputs: {listing(required)}.")
 
-    missing = [n for n in required if n not in arrays and not isinstance(inputs[n].type, ir.OptionalType)]
-    if missing:
-        raise UnusableInputError(
-            f"'{sample}' lacks the input {listing(missing)}: the model expects {listing(required)}, "
-            f"and it gives {listing(list(arrays)) or 'nothing'}."
-        )
     if extra := [name for name in arrays if name not in inputs]:
         notes.append(f"Ignored {listing(extra)} in the samples: the model has no such input.")
 
@@ -46,6 +40,8 @@ def fit(arrays: Arrays, sample: str, model: ir.Model, notes: list[str]) -> dict[
     for name, value in inputs.items():
         if name not in arrays or (arrays[name] is None and isinstance(value.type, ir.OptionalType)):
             continue
+        if isinstance(arrays[name], UnusableInputError):
+            raise arrays[name]
         where = f"The input '{name}' in '{sample}'"
         if not is_sequence(value):
             feeds[name] = _fit_array(arrays[name], value, where, notes)
@@ -56,6 +52,17 @@ def fit(arrays: Arrays, sample: str, model: ir.Model, notes: list[str]) -> dict[
     if feeds and all(isinstance(array, np.ndarray) and not array.size for array in feeds.values()):
         raise UnusableInputError(f"'{sample}' holds only empty arrays, which test nothing.")
     return feeds
+
+
+def require_inputs(feeds: dict[str, Any], given: Arrays, sample: str, model: ir.Model) -> None:
+    required = {value.name or "": value.type for value in required_inputs(model)}
+    if missing := [
+        n for n, type_ in required.items() if n not in feeds and not isinstance(type_, ir.OptionalType)
+    ]:
+        raise UnusableInputError(
+            f"'{sample}' lacks the input {listing(missing)}: the model expects {listing(list(required))}, "
+            f"and it gives {listing(list(given)) or 'nothing'}."
+        )
 
 
 def _fit_array(content: Any, value: ir.Value, where: str, notes: list[str]) -> NDArray[Any]:

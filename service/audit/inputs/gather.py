@@ -1,24 +1,177 @@
-"""The samples of an audit: those that were given, or else generated ones."""
+"""The samples of one audit: those that were given or lie with the model, or else generated ones."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from halfcheck.service.audit.errors import HalfcheckError, UnusableInputError
+from halfcheck.service.audit.inputs.collect import Collector
+from halfcheck.service.audit.inputs.feeder import Feeder
 from halfcheck.service.audit.inputs.generate import generate_samples
-from halfcheck.service.audit.inputs.samples import load_samples
+from halfcheck.service.audit.inputs.kinds import FORMATS, is_part_of_export
+from halfcheck.service.audit.inputs.raw.convert import raw_samples
+from halfcheck.service.audit.inputs.raw.preprocessor import Preprocessor
+from halfcheck.service.audit.inputs.raw.texts import BUILT_IN_TEXTS
+from halfcheck.service.audit.inputs.raw.tokens import token_batches
+from halfcheck.service.audit.inputs.saved import save_samples, unmarked
 from halfcheck.service.audit.inputs.scenario import Scenario
-from halfcheck.service.audit.models.load import LoadedModel
+from halfcheck.service.audit.models.files import listing, reading, shown
+from halfcheck.service.audit.models.load import LoadedModel, model_files
+from halfcheck.service.audit.models.locate import model_names, opened
+from halfcheck.service.audit.models.preprocessor_files import files_beside, preprocessor_files
+from halfcheck.service.audit.models.protos import UniqueNames
 from halfcheck.service.audit.options import AuditOptions
+
+_LISTED = 20
 
 
 @dataclass(frozen=True)
 class Samples:
     scenarios: list[Scenario]
     notes: list[str]
+    """What was adjusted, filled in or assumed."""
+    skipped: list[str]
+    """The names of files that may be samples, and were not used."""
+    decode: Callable[[list[int]], str] | None = None
+    """Tokens to text, for a decoder that has its tokenizer."""
+    end_tokens: frozenset[int] = frozenset()
+    """Those with which a decoder ends its text."""
 
 
 def gather_samples(path: Path, loaded: LoadedModel, options: AuditOptions) -> Samples:
-    if not options.inputs:
-        return Samples(*generate_samples(loaded.model, options.dims, options.seed))
-    samples, notes = load_samples(options.inputs, loaded.model)
-    unused = ["The given sizes of dimensions were not used: they apply to generated inputs."]
-    return Samples(samples, notes + (unused if options.dims else []))
+    """`path` is what `opened` made of the user's MODEL, and what `loaded` was read from."""
+    notes = _choice_notes(path, loaded, options)
+    with ExitStack() as archives:
+        if options.preprocessor:
+            files = preprocessor_files(archives.enter_context(opened(options.preprocessor)))
+        else:
+            files = files_beside(loaded.file)
+        preprocessor = Preprocessor(files)
+        feeder = Feeder(loaded, preprocessor, notes)
+
+        given = Collector(feeder.ports, archives)
+        given.add_given(options.inputs)
+        scenarios = _scenarios(given, feeder, preprocessor)
+        if options.inputs and not scenarios:
+            raise _no_sample(options.inputs, given, feeder)
+        beside = Collector(feeder.ports, archives, lenient=True)
+        if path.is_dir():
+            _add_model_folder(beside, path, loaded, options)
+            known = {scenario.digest for scenario in scenarios}
+            found = {each.digest: each for each in reversed(_scenarios(beside, feeder, preprocessor))}
+            if added := [each for digest, each in reversed(found.items()) if digest not in known]:
+                notes.append(f"Used the samples that lie with the model: {listing([s.name for s in added])}.")
+                scenarios += added
+
+        notes += given.notes + beside.notes
+        if others := given.others + beside.others:
+            notes.append(f"Passed over files that are no samples: {listing(others, _LISTED)}.")
+        if not scenarios:
+            scenarios = _generated(feeder, preprocessor, options, notes)
+        elif options.dims:
+            notes.append("The given sizes of dimensions were not used: they apply to generated inputs.")
+        decode, end_tokens = _text_of_decoder(feeder, preprocessor, notes)
+
+    names = UniqueNames(())
+    scenarios = [replace(scenario, name=names.claim(scenario.name)) for scenario in scenarios]
+    if options.save_inputs:
+        save_samples(scenarios, options.save_inputs)
+    skipped = list(dict.fromkeys(given.skipped + beside.skipped))
+    return Samples(scenarios, list(dict.fromkeys(notes)), skipped, decode, end_tokens)
+
+
+def _text_of_decoder(
+    feeder: Feeder, preprocessor: Preprocessor, notes: list[str]
+) -> tuple[Callable[[list[int]], str] | None, frozenset[int]]:
+    if not feeder.layout.caches and feeder.layout.encoded is None:
+        return None, frozenset()
+    try:
+        ends = preprocessor.setting("eos_token_id")
+        decode = preprocessor.tokenizer.decode if preprocessor.has_tokenizer else None
+    except HalfcheckError as refusal:
+        notes.append(f"Tokens are not shown as text. {refusal}")
+        return None, frozenset()
+    return decode, frozenset(
+        end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int)
+    )
+
+
+def _choice_notes(path: Path, loaded: LoadedModel, options: AuditOptions) -> list[str]:
+    others = [name for name in model_names(path) if path / name != loaded.file] if path.is_dir() else []
+    return (
+        [f"Audited '{loaded.info.name}', and not {listing(others, _LISTED)}."]
+        if others and not options.pick
+        else []
+    )
+
+
+def _add_model_folder(collector: Collector, folder: Path, loaded: LoadedModel, options: AuditOptions) -> None:
+    data = set(model_files(loaded.file)[1].values())
+    # What was given is read already, and what an audit writes must not change the next one.
+    handled = [path.resolve() for path in (*options.inputs, options.save_inputs) if path]
+
+    def leave(file: Path) -> bool:
+        is_handled = any((file.parent.resolve() / file.name).is_relative_to(path) for path in handled)
+        return is_handled or file in data or is_part_of_export(file)
+
+    with reading(folder):
+        collector.add_folder(folder, leave=leave)
+
+
+def _scenarios(collected: Collector, feeder: Feeder, preprocessor: Preprocessor) -> list[Scenario]:
+    samples = [(*unmarked(name, arrays), False) for name, arrays in collected.arrays]
+    samples += [
+        (name, "given", arrays, True)
+        for name, arrays in raw_samples(collected, feeder.first.layout, preprocessor)
+    ]
+    scenarios = []
+    for name, source, arrays, raw in samples:
+        try:
+            scenarios.append(Scenario(name, feeder.feeds(arrays, name, collected.notes, raw=raw), source))
+        except UnusableInputError as refusal:
+            if not collected.lenient:
+                raise
+            collected.skip([name], refusal)
+    return scenarios
+
+
+def _no_sample(paths: Sequence[Path], collected: Collector, feeder: Feeder) -> UnusableInputError:
+    holder = f"{shown(paths[0])} holds" if len(paths) == 1 else "The given files hold"
+    unused = collected.skipped + collected.others
+    content = f"only {listing(unused)}" if unused else "no file"
+    return UnusableInputError(
+        f"{holder} no sample of the inputs {listing(feeder.ports.required)}, {content}: "
+        f"samples are {FORMATS}."
+    )
+
+
+def _generated(
+    feeder: Feeder, preprocessor: Preprocessor, options: AuditOptions, notes: list[str]
+) -> list[Scenario]:
+    """As near to real as the model's folder allows. Sizes that the user set are those of random inputs."""
+    first = feeder.first
+    has_texts = preprocessor.has_tokenizer and first.layout.tokens is not None
+    if not options.dims and (has_texts or first is not feeder):
+        said: list[str] = []
+        try:
+            if has_texts:
+                # Each sample of a decoder is run for many steps.
+                texts = BUILT_IN_TEXTS[:3] if feeder.layout.caches else BUILT_IN_TEXTS
+                samples = token_batches(texts, first.layout, preprocessor, said)
+                said.append("Generated the inputs from built-in texts, with the model's tokenizer.")
+            else:
+                drawn, said = generate_samples(first.model, {}, options.seed)
+                samples = [(scenario.name, scenario.feeds) for scenario in drawn]
+            scenarios = [
+                Scenario(name, feeder.feeds(arrays, name, said, raw=True), "generated")
+                for name, arrays in samples
+            ]
+        except HalfcheckError as refusal:
+            notes.append(f"The inputs are random, as better ones could not be made. {refusal}")
+        else:
+            notes += said
+            return scenarios
+    scenarios, said = generate_samples(feeder.model, options.dims, options.seed)
+    notes += said
+    return scenarios

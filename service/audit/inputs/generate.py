@@ -3,10 +3,12 @@
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
 from halfcheck.gpu.runtime import cpu_session
+from halfcheck.service.audit.errors import HalfcheckError
 from halfcheck.service.audit.inputs.roles import Kind, Role, role_of
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.inputs.sizes import SPATIAL, Axis, Plan, Sizes
@@ -52,14 +54,21 @@ def _worth_trying(model: ir.Model, sizes: Sizes) -> bool:
     return bool(sizes.guessed & SPATIAL or (sizes.guessed and is_cheap))
 
 
-def _trial(model: ir.Model) -> Callable[[Scenario], bool] | None:
-    """A test of whether the model runs on a sample. The audit itself reports a model that never does."""
+def open_session(model: ir.Model) -> Any:
+    """ONNX Runtime reads only the file that is written here, never one that the model names."""
     with tempfile.TemporaryDirectory(prefix="halfcheck-", ignore_cleanup_errors=True) as folder:
         save_model(model, Path(folder, "model.onnx"))
-        try:
-            session = cpu_session(Path(folder, "model.onnx"), optimize=False)
-        except Exception:  # ONNX Runtime's exceptions share no narrower base.
-            return None
+        return cpu_session(Path(folder, "model.onnx"), optimize=False)
+
+
+def _trial(model: ir.Model) -> Callable[[Scenario], bool] | None:
+    """A test of whether the model runs on a sample. The audit itself reports a model that never does."""
+    try:
+        session = open_session(model)
+    except HalfcheckError:
+        raise
+    except Exception:  # ONNX Runtime's exceptions share no narrower base.
+        return None
 
     def runs(sample: Scenario) -> bool:
         try:

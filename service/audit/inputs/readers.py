@@ -1,8 +1,10 @@
 """Reads the arrays in one sample file. Nothing is ever unpickled."""
 
 import base64
+import codecs
 import io
 import json
+import re
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -13,12 +15,18 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from halfcheck.service.audit.errors import UnusableInputError
-from halfcheck.service.audit.models.files import ARCHIVE_ERRORS, check_archive_size, shown
-from halfcheck.service.audit.models.recognize import is_zip, recognize
+from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
+from halfcheck.service.audit.inputs.kinds import FORMATS
+from halfcheck.service.audit.models import limits
+from halfcheck.service.audit.models.archives import ARCHIVE_ERRORS, check_archive_size
+from halfcheck.service.audit.models.files import shown
+from halfcheck.service.audit.models.recognize import is_lfs_pointer, is_zip, recognize
 
 Arrays = dict[str, Any]
-"""By name: an array, a list of arrays for a sequence, or JSON's nested lists, which have no type yet."""
+"""By name: an array, a list of arrays for a sequence, or JSON's nested lists, which have no type yet.
+
+An array that cannot be read is its refusal, which counts only if the model needs the array.
+"""
 
 _Content = TypeVar("_Content")
 
@@ -51,7 +59,7 @@ def unsupported(file: Path) -> UnusableInputError:
     known = recognize(file)
     return UnusableInputError(
         f"{shown(file)} is {known[0] if known else 'in an unknown format'}: "
-        "inputs are files named .npz, .npy, .pb, .safetensors or .json, or a folder or zip of those."
+        f"inputs are {FORMATS}, or a folder or zip of those."
     )
 
 
@@ -94,7 +102,10 @@ def _npz(file: Path) -> list[Arrays]:
         for member in archive.namelist():
             name = member.removesuffix(".npy")
             with archive.open(member) as stream:
-                arrays[name] = _array(stream, f"'{name}' in {shown(file)}")
+                try:
+                    arrays[name] = _array(stream, f"'{name}' in {shown(file)}")
+                except UnusableInputError as refusal:
+                    arrays[name] = refusal
     return [arrays]
 
 
@@ -113,7 +124,7 @@ def _safetensors(file: Path) -> list[Arrays]:
     ]
 
 
-def _json(file: Path) -> list[Arrays]:
+def _parse_json(text: str | bytes, file: Path) -> Any:
     def decode(pairs: list[tuple[str, Any]]) -> Any:
         fields = dict(pairs)
         if len(fields) < len(pairs):
@@ -130,10 +141,52 @@ def _json(file: Path) -> list[Arrays]:
             )
         return fields
 
-    content = json.loads(file.read_bytes(), object_pairs_hook=decode)
+    return json.loads(text, object_pairs_hook=decode)
+
+
+def _json(file: Path) -> list[Arrays]:
+    content = _parse_json(file.read_bytes(), file)
     if isinstance(content, list) and all(isinstance(item, dict) for item in content):
         return content
     return [content if isinstance(content, dict) else {"arr_0": content}]
+
+
+def _json_lines(file: Path) -> list[Arrays]:
+    samples = []
+    for number, line in read_lines(file):
+        try:
+            content = _parse_json(line, file)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{error.msg}: line {number} column {error.colno}") from None
+        samples.append(content if isinstance(content, dict) else {"arr_0": content})
+    return samples
+
+
+def read_lines(file: Path) -> list[tuple[int, str]]:
+    """The lines that are not blank, each with its number, in any encoding that editors save by default."""
+    if (size := file.stat().st_size) > limits.MAX_TEXT_BYTES:
+        raise CannotRunError(f"{shown(file)} has {size:,} bytes, and the limit is {limits.MAX_TEXT_BYTES:,}.")
+    data = file.read_bytes()
+    text: str | None
+    try:
+        text = data.decode(
+            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
+    except UnicodeDecodeError:
+        text = _as_western(data)
+    if is_lfs_pointer(file):
+        raise UnusableInputError(f"{shown(file)} is a Git LFS pointer: fetch it with `git lfs pull`.")
+    if text is None or "\0" in text:
+        raise UnusableInputError(f"{shown(file)} is not text in UTF-8: save it in that encoding.")
+    lines = enumerate(re.split(r"\r\n?|\n", text), 1)
+    return [(number, line) for number, line in lines if line.strip()]
+
+
+def _as_western(data: bytes) -> str | None:
+    """Windows saves western text with one byte for each accent. Other scripts would come out as nonsense."""
+    if re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", data):
+        return None
+    return data.decode("cp1252")
 
 
 def _protobuf(file: Path, type_: ir.TypeProtocol | None) -> tuple[str, Any]:
@@ -161,5 +214,6 @@ NAMED_FORMATS: dict[str, Callable[[Path], list[Arrays]]] = {
     ".npz": _npz,
     ".safetensors": _safetensors,
     ".json": _json,
+    ".jsonl": _json_lines,
 }
 TENSOR_FORMATS = (".npy", ".pb")

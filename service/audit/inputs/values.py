@@ -13,12 +13,12 @@ from halfcheck.service.audit.models import limits
 from halfcheck.service.audit.models.describe import declared_shape, element_type, is_sequence, shape_text
 
 # Exact in fp16 and bf16, so that the mask that is fed is never itself the fault.
-_MASKED_SCORE = -8192.0
+MASKED_SCORE = -8192.0
 _SMALL_INTEGERS = (1, 9)
 _COUNT = 3
 
 MEANINGS = {
-    Kind.ADDITIVE_MASK: f"an additive mask (0 or {_MASKED_SCORE:.0f})",
+    Kind.ADDITIVE_MASK: f"an additive mask (0 or {MASKED_SCORE:.0f})",
     Kind.COUNT: f"a count of {_COUNT}",
     Kind.FLAG: "a switch (off, then on)",
     Kind.INDEX: "random indices",
@@ -106,7 +106,7 @@ class Drawing:
         kept = self._kept(rows, shape[-1]).reshape([rows] + [1] * (len(shape) - 1))
         keep: NDArray[np.bool_] = np.arange(shape[-1]) < kept
         if kind == Kind.ADDITIVE_MASK:
-            return np.where(keep, 0.0, _MASKED_SCORE)
+            return np.where(keep, 0.0, MASKED_SCORE)
         return ~keep if kind == Kind.PADDING_MASK else keep
 
     def _kept(self, rows: int, length: int) -> NDArray[np.int64]:

@@ -41,6 +41,12 @@ def declared_shape(value: ir.Value) -> list[int | str | None] | None:
     return [dim if isinstance(dim, int) else dim.value for dim in value.shape]
 
 
+def fixed_size(value: ir.Value, axis: int) -> int | None:
+    shape = declared_shape(value) or []
+    size = shape[axis] if -len(shape) <= axis < len(shape) else None
+    return size if isinstance(size, int) else None
+
+
 def is_sequence(value: ir.Value) -> bool:
     type_ = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
     return isinstance(type_, ir.SequenceType)

@@ -1,19 +1,16 @@
-"""Folders and zip archives as people hand them over, and errors that show no path of this machine."""
+"""Files and folders as people hand them over, and errors that show no path of this machine."""
 
 import re
-import shutil
-import stat
-import tempfile
-import zipfile
-import zlib
+import secrets
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
+from typing import BinaryIO
 
-from halfcheck.service.audit.errors import DISK_FULL_ERRNOS, CannotRunError, UnusableInputError
-from halfcheck.service.audit.models import limits
+from halfcheck.service.audit.errors import UnusableInputError
 
-ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
+_LITTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "__pycache__"}
 
 
 def shown(path: Path) -> str:
@@ -55,86 +52,61 @@ def relative_parts(name: str) -> tuple[str, ...] | None:
     return path.parts
 
 
+def composed(name: str) -> str:
+    """macOS stores an accent apart from its letter, and a model spells the two as one."""
+    return unicodedata.normalize("NFC", name)
+
+
 def files_in(folder: Path) -> list[Path]:
-    """At any depth, without hidden ones, in the order that people count: 2 before 10."""
-    files = (file for file in folder.rglob("*") if not _is_litter(file.relative_to(folder).parts))
-    return sorted((file for file in files if file.is_file()), key=_counting_order)
+    """All but folders, at any depth and without hidden ones, in the order that people count: 2 before 10.
+
+    Links to folders are followed, unless they lead back up or to a folder that is listed anyway.
+    """
+    root = folder.resolve()
+    files, pending, seen = [], [folder], {root, *root.parents}
+    for current in pending:
+        for entry in sorted(current.iterdir()):
+            if is_litter(entry.name) or _is_reproducer(entry):
+                continue
+            if not entry.is_dir():
+                files.append(entry)
+            elif (real := entry.resolve()) not in seen and not _leads_into(entry, real, root):
+                seen.add(real)
+                pending.append(entry)
+    return sorted(files, key=_counting_order)
+
+
+def _is_reproducer(folder: Path) -> bool:
+    """What an earlier audit wrote must not change the next one."""
+    files = ("model.onnx", "inputs.npz", "expected.npz")
+    return bool(re.match(r"\d+_", folder.name)) and all((folder / name).is_file() for name in files)
+
+
+def _leads_into(entry: Path, real: Path, root: Path) -> bool:
+    is_inside = real.is_relative_to(root) and not any(map(is_litter, real.relative_to(root).parts))
+    return entry.is_symlink() and is_inside
 
 
 def _counting_order(file: Path) -> list[str]:
     return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", str(file))]
 
 
-def _is_litter(parts: tuple[str, ...]) -> bool:
-    return any(part.startswith(".") or part == "__MACOSX" for part in parts)
-
-
-def check_archive_size(archive: zipfile.ZipFile, path: Path) -> None:
-    """`zipfile` never gives more of a member than its declared size, so the declared sizes decide."""
-    members = archive.infolist()
-    if len(members) > limits.MAX_ARCHIVE_MEMBERS:
-        raise CannotRunError(
-            f"{shown(path)} holds {len(members):,} files, and the limit is {limits.MAX_ARCHIVE_MEMBERS:,}."
-        )
-    size = sum(member.file_size for member in members)
-    if size > limits.MAX_UNPACKED_BYTES:
-        raise CannotRunError(
-            f"{shown(path)} unpacks to {size:,} bytes, and the limit is {limits.MAX_UNPACKED_BYTES:,}."
-        )
-
-
-@contextmanager
-def unpacked(path: Path) -> Iterator[Path]:
-    """A temporary folder with an archive's content. Files mapped from it outlive it."""
-    with tempfile.TemporaryDirectory(prefix="halfcheck-", ignore_cleanup_errors=True) as folder:
-        try:
-            with zipfile.ZipFile(path) as archive:
-                check_archive_size(archive, path)
-                for parts, member in _members(archive, path).items():
-                    _extract(archive, member, Path(folder, *parts), path)
-        except ARCHIVE_ERRORS as error:
-            raise UnusableInputError(
-                f"{shown(path)} is a truncated or damaged zip archive: {str(error).rstrip('.')}."
-            ) from None
-        yield Path(folder)
-
-
-def _members(archive: zipfile.ZipFile, path: Path) -> dict[tuple[str, ...], zipfile.ZipInfo]:
-    members = {}
-    for member in archive.infolist():
-        name = _member_name(member)
-        parts = relative_parts(name)
-        if parts is None:
-            raise UnusableInputError(f"{shown(path)} holds '{name}', a path that leads out of the archive.")
-        if stat.S_ISLNK(member.external_attr >> 16):
-            raise UnusableInputError(f"{shown(path)} holds the link '{name}': zip the file itself.")
-        if member.flag_bits & 0x1:
-            raise UnusableInputError(f"{shown(path)} is encrypted: zip it without a password.")
-        if parts in members:
-            raise UnusableInputError(f"{shown(path)} holds '{name}' twice.")
-        if parts and not name.endswith(("/", "\\")):
-            members[parts] = member
-    return members
-
-
-def _member_name(member: zipfile.ZipInfo) -> str:
-    """`zip` on macOS and Linux writes UTF-8 names without the flag that says so."""
-    try:
-        return member.filename if member.flag_bits & 0x800 else member.filename.encode("cp437").decode()
-    except UnicodeError:
-        return member.filename
-
-
-def _extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path, path: Path) -> None:
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with archive.open(member) as source, target.open("wb") as stream:
-            shutil.copyfileobj(source, stream, 1 << 20)
-    except OSError as error:
-        kind = CannotRunError if error.errno in DISK_FULL_ERRNOS else UnusableInputError
-        raise kind(f"Cannot unpack {shown(target)} from {shown(path)}: {error.strerror or error}.") from error
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name in _LITTER
 
 
 def data_file(model: Path) -> Path:
     """Where a saved model's weights go when they do not fit inside it."""
     return Path(f"{model}.data")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file that replaces `path` at the end. Weights mapped from the old file stay readable."""
+    partial = path.with_name(f".halfcheck-{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as stream:
+            yield stream
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

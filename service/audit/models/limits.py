@@ -16,3 +16,25 @@ MAX_GENERATED_BYTES = 2 * 10**9
 
 MAX_SPARSE_BYTES = 10**9
 """Of one sparse tensor once it is dense."""
+
+MAX_TEXT_BYTES = 64 * 10**6
+"""Of one file of texts."""
+
+MAX_TEXTS = 10_000
+
+MAX_MEDIA_FILES = 1_000
+"""Images and audio files together."""
+
+MAX_PIXELS = 120 * 10**6
+"""Of one image. Phones take photographs of 108 million."""
+
+MAX_ASPECT_RATIO = 100
+"""Resizing an image's short side to a model's size multiplies its long side too."""
+
+MAX_AUDIO_SECONDS = 600
+
+MAX_AUDIO_VALUES = 250 * 10**6
+"""Of one file, over all its channels."""
+
+MAX_PREPROCESSED_BYTES = 4 * 10**9
+"""Of the tensors that all images and audio become."""

@@ -24,7 +24,7 @@ from halfcheck.service.audit.models.prepare.order import sort_nodes
 from halfcheck.service.audit.models.recognize import is_zip, recognize
 from halfcheck.service.audit.models.types.inference import typed_model
 from halfcheck.service.audit.models.types.mistyped import Mistyped, mend_ports
-from halfcheck.service.audit.models.weights import Weights
+from halfcheck.service.audit.models.weights import Weights, locations
 from halfcheck.service.audit.report import ModelInfo
 
 # Writers put fields in order, and field 1 is the IR version.
@@ -44,15 +44,15 @@ class LoadedModel:
     """Why ONNX Runtime refuses the file as it is. All of it is mended in `model`."""
 
 
-def load_model(path: str | PathLike[str]) -> LoadedModel:
-    """Read an .onnx file, or the one model in a folder or a zip archive.
+def load_model(path: str | PathLike[str], pick: str | None = None) -> LoadedModel:
+    """Read an .onnx file, or a model in a folder or a zip archive: the one that `pick` names, if several.
 
     The model comes back prepared. Local functions are inlined, nodes are sorted and Constant nodes are
     initializers. Node names and value names are unique over all subgraphs, and are the user's own
     wherever possible. Values have their type, and their shape as far as inference gives it. An
     initializer that is also an input is a default and not a constant, except under IR version 3.
     """
-    with model_file(Path(path)) as file, _without_garbage_collection():
+    with model_file(Path(path), pick) as file, _without_garbage_collection():
         proto = _parse(file)
         try:
             unify_default_domain(proto)
@@ -74,7 +74,7 @@ def load_model(path: str | PathLike[str]) -> LoadedModel:
             raise UnusableInputError(f"{shown(file)} is damaged: it breaks the ONNX format.") from error
 
 
-def model_files(path: str | PathLike[str]) -> tuple[Path, dict[str, Path]]:
+def model_files(path: str | PathLike[str], pick: str | None = None) -> tuple[Path, dict[str, Path]]:
     """The files that make up the model at `path`: its own, and its external data by location.
 
     A zip archive stands for itself. No weights are read.
@@ -83,10 +83,15 @@ def model_files(path: str | PathLike[str]) -> tuple[Path, dict[str, Path]]:
     with reading(path):
         if path.is_file() and is_zip(path):
             return path, {}
-    with model_file(path) as file:
-        proto = _parse(file)
-        inline_functions(proto)
-        return file, Weights(file).files(proto)
+    with model_file(path, pick) as file:
+        return file, Weights(file).files(external_locations(file))
+
+
+def external_locations(file: Path) -> list[str]:
+    """Where a model says that its external data is."""
+    proto = _parse(file)
+    inline_functions(proto)
+    return locations(proto)
 
 
 def _parse(file: Path) -> onnx.ModelProto:

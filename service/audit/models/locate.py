@@ -1,35 +1,48 @@
 """Finds the model in a file, a folder or a zip archive, and the external data that it may read."""
 
+import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from halfcheck.service.audit.errors import UnusableInputError
-from halfcheck.service.audit.models.files import files_in, listing, reading, relative_parts, shown, unpacked
+from halfcheck.service.audit.models.archives import member_names, unpacked
+from halfcheck.service.audit.models.choice import choose_model, is_model_name
+from halfcheck.service.audit.models.files import files_in, reading, relative_parts, shown
 from halfcheck.service.audit.models.recognize import is_lfs_pointer, is_zip, recognize
 
 
 @contextmanager
-def model_file(path: Path) -> Iterator[Path]:
-    """The model's file, which exists until the block ends."""
+def opened(path: Path) -> Iterator[Path]:
+    """`path` itself, or a folder with a zip archive's content, which exists until the block ends."""
+    with ExitStack() as stack:
+        with reading(path):
+            folder = stack.enter_context(unpacked(path)) if is_archive(path) else path
+        yield folder
+
+
+def is_archive(path: Path) -> bool:
+    return path.is_file() and is_zip(path) and not recognize(path)
+
+
+@contextmanager
+def model_file(path: Path, pick: str | None = None) -> Iterator[Path]:
+    """The model's file, which exists until the block ends. `pick` names one of several in a folder."""
+    with opened(path) as given, reading(path):
+        name = choose_model(model_names(given), pick, shown(path))
+        yield given / name if given.is_dir() else given
+
+
+def model_names(path: Path) -> list[str]:
+    """The models in a folder or a zip archive, by their paths within it. A file gives its own name."""
     with reading(path):
         if path.is_dir():
-            yield _only_model(path, path)
-        elif is_zip(path) and not recognize(path):
-            with unpacked(path) as folder:
-                yield _only_model(folder, path)
+            names = [file.relative_to(path).as_posix() for file in files_in(path) if file.is_file()]
+        elif is_archive(path):
+            names = member_names(path)
         else:
-            yield path
-
-
-def _only_model(folder: Path, given: Path) -> Path:
-    models = [file for file in files_in(folder) if file.suffix.lower() == ".onnx"]
-    if not models:
-        raise UnusableInputError(f"{shown(given)} holds no .onnx file.")
-    if len(models) > 1:
-        names = listing([file.relative_to(folder).as_posix() for file in models])
-        raise UnusableInputError(f"{shown(given)} holds {len(models)} models ({names}): give one of them.")
-    return models[0]
+            return [path.name]
+    return [name for name in names if is_model_name(name)]
 
 
 def external_file(model: Path, location: str) -> Path:
@@ -39,7 +52,7 @@ def external_file(model: Path, location: str) -> Path:
     # upload leaves a file, because HTTP clients send its name without its folder.
     places = ((model.parent, parts), (model.resolve().parent, parts), (model.parent, parts and parts[-1:]))
     for folder, below in places:
-        file = folder.joinpath(*below or ())
+        file = _as_stored(folder, "/".join(below or ()))
         if parts is not None and not file.is_file():
             continue
         if parts is None or not any(file.resolve().is_relative_to(root) for root in _own_folders(folder)):
@@ -56,6 +69,12 @@ def external_file(model: Path, location: str) -> Path:
         f"The model needs the external data file '{location}', which is missing: "
         f"keep it beside {shown(model)}, and upload both."
     )
+
+
+def _as_stored(folder: Path, name: str) -> Path:
+    """A file that came from macOS may spell its accents in the other of Unicode's two ways."""
+    spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    return next((folder / each for each in spellings if (folder / each).is_file()), folder / name)
 
 
 def _own_folders(folder: Path) -> Iterator[Path]:

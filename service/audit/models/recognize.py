@@ -4,7 +4,7 @@ import re
 import zipfile
 from pathlib import Path
 
-from halfcheck.service.audit.models.files import ARCHIVE_ERRORS
+from halfcheck.service.audit.models.archives import ARCHIVE_ERRORS
 
 _EXPORT = "export the model to ONNX first"
 

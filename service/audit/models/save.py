@@ -1,8 +1,6 @@
 """Writes a model one weight at a time, and puts the file in place only once it is whole."""
 
-import secrets
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import BinaryIO
@@ -13,7 +11,7 @@ import onnx_ir as ir
 
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
 from halfcheck.service.audit.models import wire
-from halfcheck.service.audit.models.files import data_file
+from halfcheck.service.audit.models.files import data_file, replacing
 
 MAX_FILE_BYTES = 2**31 - 1
 """Protobuf parses nothing larger."""
@@ -72,7 +70,7 @@ def _save_whole(model: ir.Model, weights: list[_Weight], path: Path) -> bool:
     start = proto.SerializeToString() + wire.field_header(wire.GRAPH_FIELD, graph_size)
     if len(start) + graph_size > MAX_FILE_BYTES:
         return False
-    with _replacing(path) as stream:
+    with replacing(path) as stream:
         stream.write(start)
         stream.write(graph)
         for head, _, tensor in initializers:
@@ -86,7 +84,7 @@ def _save_with_data_file(model: ir.Model, weights: list[_Weight], path: Path) ->
     data_path = data_file(path)
     places = {}
     with ExitStack() as stack:
-        model_stream, data_stream = (stack.enter_context(_replacing(file)) for file in (path, data_path))
+        model_stream, data_stream = (stack.enter_context(replacing(file)) for file in (path, data_path))
         for value, tensor in weights:
             alignment = _MAPPED_ALIGNMENT if tensor.nbytes >= _MAPPED_FROM_BYTES else _ALIGNMENT
             data_stream.write(bytes(-data_stream.tell() % alignment))
@@ -119,15 +117,3 @@ def _write_tensor(stream: BinaryIO, tensor: ir.TensorProtocol) -> None:
         written = stream.write(np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data)
     if written != tensor.nbytes:
         raise ValueError(f"tensor {tensor.name!r} gave {written} bytes and declares {tensor.nbytes}")
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that replaces `path` at the end. Weights mapped from the old file stay readable."""
-    partial = path.with_name(f".halfcheck-{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("xb") as stream:
-            yield stream
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -30,14 +30,8 @@ class Weights:
         self._files: dict[str, Path] = {OWN_FILE: model_file}
         self._locations: dict[Path, str] = {}
 
-    def files(self, model: onnx.ModelProto) -> dict[str, Path]:
-        """Each external data file by its location, as the model writes it."""
-        tensors = []
-        for graph in all_graphs(model.graph):
-            tensors += [*graph.initializer, *_attribute_tensors(graph), *_sparse_tensors(graph)]
-        entries = (entry for tensor in tensors if _is_external(tensor) for entry in tensor.external_data)
-        locations = (entry.value for entry in entries if entry.key == "location")
-        return {location: self._find(location) for location in locations if location != OWN_FILE}
+    def files(self, locations: list[str]) -> dict[str, Path]:
+        return {location: self._find(location) for location in locations}
 
     def embed_sparse(self, model: onnx.ModelProto) -> None:
         for graph in all_graphs(model.graph):
@@ -116,6 +110,16 @@ class Weights:
                     f"and there is only one '{file.name}': keep their folders, as a zip does."
                 )
         return self._files[location]
+
+
+def locations(model: onnx.ModelProto) -> list[str]:
+    """Of each external data file, as the model writes it."""
+    tensors = []
+    for graph in all_graphs(model.graph):
+        tensors += [*graph.initializer, *_attribute_tensors(graph), *_sparse_tensors(graph)]
+    entries = (entry for tensor in tensors if _is_external(tensor) for entry in tensor.external_data)
+    found = dict.fromkeys(entry.value for entry in entries if entry.key == "location")
+    return [location for location in found if location != OWN_FILE]
 
 
 def _is_external(proto: onnx.TensorProto) -> bool:

@@ -17,7 +17,7 @@ def generate(load, run):
         model = load(graph, **constants).model
         samples, notes = generate_samples(model, dims or {}, 0)
         for sample in samples:
-            assert sample.generated
+            assert sample.source == "generated"
             run(model, sample.feeds)
         return *(sample.feeds for sample in samples), " ".join(notes)
 

@@ -13,8 +13,8 @@ import pytest
 import safetensors.numpy
 
 from halfcheck.service.audit import CannotRunError
-from halfcheck.service.audit.inputs.samples import load_samples
 from halfcheck.service.audit.models import limits
+from tests.audit.inputs.support import load_samples
 from tests.support import parse
 
 PAIR = parse("g (int64[B,S] ids, float[B,2] x) => (float[B,2] y) { y = Neg(x) }")
@@ -90,7 +90,7 @@ FORMATS = {
 @pytest.mark.parametrize("form", FORMATS)
 def test_every_format_gives_the_same_sample(tmp_path, form):
     (sample,), _ = load_samples(FORMATS[form](tmp_path), PAIR)
-    assert list(sample.feeds) == ["ids", "x"] and not sample.generated
+    assert list(sample.feeds) == ["ids", "x"] and sample.source == "given"
     for name, array in FEEDS.items():
         np.testing.assert_array_equal(sample.feeds[name], array, strict=True)
 
@@ -102,7 +102,7 @@ def test_a_folders_samples_come_in_counting_order_and_other_files_are_skipped(tm
     (tmp_path / "._litter.npz").touch()
     samples, notes = load_samples([tmp_path], PAIR)
     assert [(sample.name, sample.feeds["ids"].item()) for sample in samples] == [("set_2", 2), ("set_10", 10)]
-    assert "Skipped 'expected.npz'" in notes[0]
+    assert "no samples: 'expected.npz', 'set_2/output_0.pb'" in notes[0]
 
 
 def test_samples_get_distinct_names(tmp_path):

@@ -1,0 +1,210 @@
+"""Goes through the files that a user gives. Each one is read, refused or named."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from halfcheck.service.audit.errors import HalfcheckError, UnusableInputError
+from halfcheck.service.audit.inputs.fitting import is_positional
+from halfcheck.service.audit.inputs.kinds import Kind, is_answer, is_no_sample, is_readable, kind_of
+from halfcheck.service.audit.inputs.raw.texts import Text, texts_in
+from halfcheck.service.audit.inputs.readers import Arrays, read_lines, read_samples, read_tensor, unsupported
+from halfcheck.service.audit.models.archives import unpacked
+from halfcheck.service.audit.models.files import composed, files_in, listing, printable, reading, shown
+
+_NUMBERED_INPUT = re.compile(r"input_(\d+)")
+
+
+@dataclass(frozen=True)
+class Ports:
+    """What a sample may name."""
+
+    inputs: dict[str, ir.Value]
+    required: list[str]
+    outputs: list[str]
+    takes_text: bool
+
+
+@dataclass(frozen=True)
+class Source:
+    file: Path
+    name: str
+    """Its path below the folder that was given, or its own name."""
+    found: bool
+    """It lay in a folder, among files that need not be samples."""
+
+
+class Collector:
+    """With `lenient`, a file that would be refused is skipped: nobody said that it is a sample."""
+
+    def __init__(self, ports: Ports, archives: ExitStack, *, lenient: bool = False) -> None:
+        self.arrays: list[tuple[str, Arrays]] = []
+        self.texts: list[tuple[Source, list[Text]]] = []
+        self.media: list[Source] = []
+        self.skipped: list[str] = []
+        """Files that may be samples, and were not read."""
+        self.others: list[str] = []
+        """Files that are plainly no samples."""
+        self.notes: list[str] = []
+        self.lenient = lenient
+        self._ports = ports
+        self._archives = archives
+        # For each folder, the sample that its files of one tensor each are filling.
+        self._filling: dict[Path, Arrays] = {}
+        self._first_inputs: set[Path] = set()
+
+    @property
+    def count(self) -> int:
+        return len(self.arrays) + len(self.texts) + len(self.media)
+
+    def add_given(self, paths: Sequence[Path]) -> None:
+        self._note_numbering(paths)
+        for path in paths:
+            with reading(path):
+                if path.is_dir():
+                    self.add_folder(path)
+                elif kind_of(path) == Kind.ZIP:
+                    self.add_folder(self._archives.enter_context(unpacked(path)), within_zip=True)
+                elif len(paths) > 1 and is_no_sample(path, self._ports.inputs):
+                    self.others.append(printable(path.name))
+                else:
+                    self._add(Source(path, printable(path.name), found=False))
+
+    def add_folder(
+        self,
+        folder: Path,
+        *,
+        leave: Callable[[Path], bool] | None = None,
+        prefix: str = "",
+        within_zip: bool = False,
+    ) -> None:
+        files = [file for file in files_in(folder) if not (leave and leave(file))]
+        self._note_numbering(files)
+        for file in files:
+            name = prefix + composed(printable(file.relative_to(folder).as_posix()))
+            if is_no_sample(file, self._ports.inputs):
+                self.others.append(name)
+            elif not is_readable(file) or (within_zip and kind_of(file) == Kind.ZIP):
+                self.skipped.append(name)
+            else:
+                self._add_found(Source(file, name, found=True))
+
+    def skip(self, names: Collection[str], reason: HalfcheckError) -> None:
+        self.skipped += names
+        self.notes.append(str(reason))
+
+    def _add_found(self, source: Source) -> None:
+        try:
+            with reading(source.file):
+                if kind_of(source.file) == Kind.ZIP:
+                    inner = self._archives.enter_context(unpacked(source.file))
+                    self.add_folder(inner, prefix=f"{source.name}/", within_zip=True)
+                else:
+                    self._add(source)
+        except HalfcheckError as refusal:
+            if not self.lenient:
+                raise
+            self.skip([source.name], refusal)
+
+    def _add(self, source: Source) -> None:
+        match kind_of(source.file):
+            case Kind.TENSOR:
+                self._add_tensor(source)
+            case Kind.ARRAYS:
+                self._add_named(source)
+            case Kind.TEXT if source.found and not self._ports.takes_text:
+                self.others.append(source.name)
+            case Kind.TEXT:
+                lines = read_lines(source.file)
+                self._add_texts(source, [Text(source.name, number, line) for number, line in lines])
+            case Kind.IMAGE | Kind.AUDIO:
+                self.media.append(source)
+            case _:
+                raise unsupported(source.file)
+
+    def _add_texts(self, source: Source, texts: list[Text]) -> None:
+        if texts:
+            self.texts.append((source, texts))
+        elif source.found:
+            self.skipped.append(source.name)
+        else:
+            raise UnusableInputError(f"{shown(source.file)} is empty.")
+
+    def _add_named(self, source: Source) -> None:
+        samples = read_samples(source.file)
+        names_inputs = any(not self._ports.inputs.keys().isdisjoint(arrays) for arrays in samples)
+        if not names_inputs and self._ports.takes_text and (texts := texts_in(samples, source.name)):
+            self._add_texts(source, texts)
+        elif source.found and not names_inputs and self._holds_no_sample(samples, source):
+            self.others.append(source.name)
+        elif source.found and not names_inputs and not any(map(is_positional, samples)):
+            self.skipped.append(source.name)
+        elif not samples:
+            raise UnusableInputError(
+                f"{shown(source.file)} {'holds no samples' if source.file.stat().st_size else 'is empty'}."
+            )
+        elif len(samples) == 1:
+            self.arrays.append((source.name, samples[0]))
+        else:
+            self.arrays += [(f"{source.name} #{number}", arrays) for number, arrays in enumerate(samples, 1)]
+
+    def _holds_no_sample(self, samples: list[Arrays], source: Source) -> bool:
+        """Expected outputs, or JSON such as a report or settings, in which no array of data stands alone."""
+        if is_answer(source.file) or all(set(arrays) <= set(self._ports.outputs) for arrays in samples):
+            return True
+        takes_strings = any(value.dtype == ir.DataType.STRING for value in self._ports.inputs.values())
+        if source.file.suffix.lower() != ".json" or (takes_strings and any(map(is_positional, samples))):
+            return False
+        is_sample_like = (sum(map(_is_array, arrays.values())) * 2 >= len(arrays) > 0 for arrays in samples)
+        return not any(is_sample_like)
+
+    def _add_tensor(self, source: Source) -> None:
+        inputs, required = self._ports.inputs, self._ports.required
+        guess = self._input_for(source.file)
+        name, content = read_tensor(source.file, inputs[guess].type if guess else None)
+        name = name if name in inputs else guess
+        if not name:
+            if source.found:
+                is_output = composed(source.file.stem) in self._ports.outputs
+                (self.others if is_output else self.skipped).append(source.name)
+                return
+            raise UnusableInputError(
+                f"{shown(source.file)} holds one array, and the model expects {listing(required)}: "
+                "name each file after its input, or put them all in one .npz file."
+            )
+        sample = self._filling.get(source.file.parent)
+        if sample is None or name in sample:
+            sample = self._filling[source.file.parent] = {}
+            folder = source.name.rpartition("/")[0]
+            self.arrays.append((folder if folder and len(required) > 1 else source.name, sample))
+        sample[name] = content
+
+    def _note_numbering(self, files: Sequence[Path]) -> None:
+        self._first_inputs.update(file for file in files if file.stem == "input_0")
+
+    def _input_for(self, file: Path) -> str:
+        """The input that a file of this name holds, or an empty string."""
+        required = self._ports.required
+        named = next((name for name in self._ports.inputs if composed(name) == composed(file.stem)), "")
+        numbered = _NUMBERED_INPUT.fullmatch(file.stem)
+        placed = required[int(numbered[1])] if numbered and int(numbered[1]) < len(required) else ""
+        # Keras calls its inputs input_1 and input_2, and ONNX's test data counts its files from input_0.
+        counts_from_zero = file.with_stem("input_0") in self._first_inputs and (
+            file.suffix.lower() == ".pb" or "input_0" not in self._ports.inputs
+        )
+        if placed and counts_from_zero:
+            return placed
+        return named or (required[0] if len(required) == 1 else placed)
+
+
+def _is_array(content: Any) -> bool:
+    inner = content
+    while isinstance(inner, list) and inner:
+        inner = inner[0]
+    return isinstance(inner, np.ndarray) or (inner is not content and isinstance(inner, int | float))

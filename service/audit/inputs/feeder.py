@@ -1,0 +1,121 @@
+"""Turns a sample's arrays into a model's feeds, by way of the models that run before it."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from halfcheck.gpu.runtime import plain_message
+from halfcheck.service.audit.errors import HalfcheckError, UnusableInputError
+from halfcheck.service.audit.inputs.collect import Ports
+from halfcheck.service.audit.inputs.filling import filled
+from halfcheck.service.audit.inputs.fitting import fit, is_positional, require_inputs
+from halfcheck.service.audit.inputs.generate import open_session
+from halfcheck.service.audit.inputs.layout import Layout
+from halfcheck.service.audit.inputs.raw.preprocessor import Preprocessor
+from halfcheck.service.audit.inputs.readers import Arrays
+from halfcheck.service.audit.models.exports import upstream_files
+from halfcheck.service.audit.models.load import LoadedModel, load_model
+
+
+class Feeder:
+    def __init__(self, loaded: LoadedModel, preprocessor: Preprocessor, notes: list[str]) -> None:
+        self.model = loaded.model
+        self.layout = Layout(loaded.model)
+        self._name = loaded.info.name
+        self._preprocessor = preprocessor
+        self._upstream: Feeder | None = None
+        self._handed: dict[str, str] = {}
+        """For each input that the upstream model fills, that model's output."""
+        if file := next(upstream_files(loaded.file), None):
+            try:
+                upstream = Feeder(load_model(file), preprocessor, notes)
+            except HalfcheckError as refusal:
+                notes.append(f"'{file.name}' does not feed this model. {refusal}")
+            else:
+                self._handed = self._links(upstream.model)
+                self._upstream = upstream if self._handed else None
+
+    @property
+    def first(self) -> "Feeder":
+        """The model that takes the user's text, pictures or sound."""
+        return self._upstream.first if self._upstream else self
+
+    @property
+    def ports(self) -> Ports:
+        inputs = (self._upstream.ports.inputs if self._upstream else {}) | self.layout.inputs
+        required = [value.name or "" for value in self.layout.roles]
+        outputs = [value.name or "" for value in self.model.graph.outputs]
+        return Ports(inputs, required, outputs, takes_text=self.first.layout.tokens is not None)
+
+    def feeds(self, arrays: Arrays, sample: str, notes: list[str], *, raw: bool = False) -> dict[str, Any]:
+        """A sample of arrays is completed only for a decoder: elsewhere, a missing input is a mistake."""
+        is_own = is_positional(arrays) and len(arrays) == len(self.layout.roles)
+        if self._upstream and not is_own and self._handed.keys().isdisjoint(arrays):
+            arrays, raw = self._through(self._upstream, arrays, sample, notes, raw=raw), True
+        # What was not the user's choice of type is converted without a word.
+        feeds = fit(arrays, sample, self.model, [] if raw else notes)
+        if raw or self.layout.caches:
+            feeds = fit(filled(feeds, self.layout, self._preprocessor, notes), sample, self.model, [])
+        require_inputs(feeds, arrays, sample, self.model)
+        return feeds
+
+    def _links(self, upstream: ir.Model) -> dict[str, str]:
+        outputs = [value.name or "" for value in upstream.graph.outputs]
+        links = {output.replace("present", "past_key_values", 1): output for output in outputs}
+        if self.layout.encoded is not None and "logits" not in outputs:
+            links.setdefault(self.layout.encoded.name or "", outputs[0])
+        return {name: output for name, output in links.items() if name in self.layout.inputs}
+
+    def _through(
+        self, upstream: "Feeder", arrays: Arrays, sample: str, notes: list[str], *, raw: bool
+    ) -> Arrays:
+        own = {
+            name: arrays[name]
+            for name in arrays
+            if name not in upstream.ports.inputs and not is_positional(arrays)
+        }
+        is_encoder = not any(output.startswith("present") for output in self._handed.values())
+        own = own if is_encoder else {}
+        fed = upstream.feeds(
+            {name: arrays[name] for name in arrays if name not in own}, sample, notes, raw=raw
+        )
+        results = upstream._run(fed, sample)
+        handed = {name: results[output] for name, output in self._handed.items()}
+        if not is_encoder:
+            notes.append(f"'{upstream._name}' made the first step, which fills the cache.")
+            return _next_step(fed, results, self.layout) | handed
+        notes.append(f"The output of '{upstream._name}' feeds the decoder.")
+        if "decoder_input_ids" in own and "decoder_input_ids" not in self.layout.inputs:
+            own["input_ids"] = own.pop("decoder_input_ids")
+        if "encoder_attention_mask" in self.layout.inputs:
+            unpadded = np.ones(next(iter(handed.values())).shape[:2], np.int64)
+            handed["encoder_attention_mask"] = fed.get("attention_mask", unpadded)
+        return own | handed
+
+    def _run(self, feeds: dict[str, Any], sample: str) -> dict[str, Any]:
+        try:
+            results = self._session.run(None, feeds)
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
+            raise UnusableInputError(
+                f"'{self._name}' does not run on '{sample}': {plain_message(error)}."
+            ) from None
+        return {
+            value.name or "": result for value, result in zip(self.model.graph.outputs, results, strict=True)
+        }
+
+    @cached_property
+    def _session(self) -> Any:
+        return open_session(self.model)
+
+
+def _next_step(fed: dict[str, Any], results: dict[str, Any], layout: Layout) -> Arrays:
+    """What a greedy second step takes besides its cache."""
+    step = {
+        name: array for name, array in fed.items() if name.startswith("encoder_") and name in layout.inputs
+    }
+    step["input_ids"] = next(iter(results.values()))[:, -1:].argmax(axis=-1)
+    if "attention_mask" in fed:
+        step["attention_mask"] = np.pad(fed["attention_mask"], ((0, 0), (0, 1)), constant_values=1)
+    return step

@@ -1,0 +1,79 @@
+"""Which of a model's inputs takes the tokens, the mask, the pixels, the positions and the cache."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from halfcheck.service.audit.inputs.readers import Arrays
+from halfcheck.service.audit.inputs.roles import MASKS, Kind, role_of
+from halfcheck.service.audit.inputs.values import MASKED_SCORE
+from halfcheck.service.audit.models.describe import element_type, required_inputs
+
+_ENCODED = ("encoder_hidden_states", "encoder_outputs", "encoder_output")
+_MEDIA = ("pixel_values", "input_features", "input_values")
+
+
+class Layout:
+    def __init__(self, model: ir.Model) -> None:
+        required = required_inputs(model)
+        self.inputs = {value.name or "": value for value in model.graph.inputs}
+        self.roles = {value: role_of(value, alone=len(required) == 1) for value in required}
+        self.caches = self._of(Kind.PAST)
+        self.positions = self._of(Kind.POSITION)
+        self.lengths = self._of(Kind.LENGTH)
+        self.cache_switches = [value for value in self._of(Kind.FLAG) if _has(value, "cache")]
+        self.encoded = self._called(*_ENCODED)
+        """A decoder's input for its encoder's result."""
+
+        integers = [
+            v for v in self._of(Kind.INDEX, Kind.VALUE) if _is_matrix(v) and element_type(v).is_integer()
+        ]
+        integers = [value for value in integers if not _has(value, "decoder")]
+        self.token_types = next((value for value in integers if _has(value, "type", "segment")), None)
+        tables = [value for value in integers if value is not self.token_types]
+        self.tokens = self._called("input_ids") or max(
+            tables, key=lambda v: self.roles[v].bound or 0, default=None
+        )
+        masks = (value for value in self._of(*MASKS) if not _has(value, "encoder", "decoder", "pixel"))
+        self.mask = self._called("attention_mask") or next(masks, None)
+
+        signals = (v for v in self._of(Kind.VALUE, Kind.POSITIVE) if element_type(v).is_floating_point())
+        self.media = self._called(*_MEDIA) or next(
+            (value for value in signals if value is not self.encoded), None
+        )
+        """The input for pixels or sound."""
+
+    def text_inputs(self, ids: NDArray[Any], mask: NDArray[Any], types: NDArray[Any]) -> Arrays:
+        arrays = {self.tokens: ids, self.token_types: types} | dict.fromkeys(self.lengths, mask.sum(axis=1))
+        if self.mask is not None:
+            arrays[self.mask] = self._as_mask(mask, self.mask)
+        return {value.name or "": array for value, array in arrays.items() if value is not None}
+
+    def _as_mask(self, kept: NDArray[Any], value: ir.Value) -> NDArray[Any]:
+        if value.shape is not None and len(value.shape) > kept.ndim:
+            kept = np.expand_dims(kept, tuple(range(1, len(value.shape) - 1)))
+        kind = self.roles[value].kind
+        mask = (
+            (1 - kept) * MASKED_SCORE
+            if kind == Kind.ADDITIVE_MASK
+            else 1 - kept
+            if kind == Kind.PADDING_MASK
+            else kept
+        )
+        return mask.astype(element_type(value).numpy())
+
+    def _of(self, *kinds: Kind) -> list[ir.Value]:
+        return [value for value, role in self.roles.items() if role.kind in kinds]
+
+    def _called(self, *names: str) -> ir.Value | None:
+        return next((value for value in self.roles if value.name in names), None)
+
+
+def _has(value: ir.Value, *words: str) -> bool:
+    return any(word in (value.name or "").lower() for word in words)
+
+
+def _is_matrix(value: ir.Value) -> bool:
+    return value.shape is None or len(value.shape) == 2

@@ -1,0 +1,114 @@
+"""Makes samples of all the texts, images and audio that were collected."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import cycle, islice
+
+import numpy as np
+
+from halfcheck.service.audit.errors import CannotRunError, HalfcheckError, UnusableInputError
+from halfcheck.service.audit.inputs.collect import Collector, Source
+from halfcheck.service.audit.inputs.kinds import Kind, kind_of
+from halfcheck.service.audit.inputs.layout import Layout
+from halfcheck.service.audit.inputs.raw.audio import audio_arrays
+from halfcheck.service.audit.inputs.raw.images import image_arrays
+from halfcheck.service.audit.inputs.raw.preprocessor import Preprocessor
+from halfcheck.service.audit.inputs.raw.texts import BUILT_IN_TEXTS
+from halfcheck.service.audit.inputs.raw.tokens import token_batches
+from halfcheck.service.audit.inputs.readers import Arrays
+from halfcheck.service.audit.models import limits
+from halfcheck.service.audit.models.describe import fixed_size
+from halfcheck.service.audit.models.files import reading
+
+Named = list[tuple[str, Arrays]]
+
+
+def raw_samples(collected: Collector, layout: Layout, preprocessor: Preprocessor) -> Named:
+    """A model that takes both text and pictures or sound gets them in pairs."""
+    if layout.encoded is not None and (
+        sources := [source for source, _ in collected.texts] + collected.media
+    ):
+        with _skipping(collected, sources):
+            raise UnusableInputError(
+                f"The decoder needs '{layout.encoded.name}': keep its encoder's file beside it."
+            )
+        return []
+    texts = _text_samples(collected, layout, preprocessor)
+    media = _media_samples(collected, layout, preprocessor)
+    if not media or layout.tokens is None:
+        return texts + media
+    if not texts:
+        texts = token_batches(BUILT_IN_TEXTS, layout, preprocessor, collected.notes)[: len(media)]
+        collected.notes.append("The model also takes text, and got built-in texts.")
+    pairs = islice(zip(cycle(media), cycle(texts)), max(len(media), len(texts)))
+    return [(f"{one[0]} with {other[0]}", one[1] | other[1]) for one, other in pairs]
+
+
+def _text_samples(collected: Collector, layout: Layout, preprocessor: Preprocessor) -> Named:
+    texts = [text for _, each in collected.texts for text in each]
+    if texts:
+        with _skipping(collected, [source for source, _ in collected.texts]):
+            if len(texts) > limits.MAX_TEXTS:
+                raise CannotRunError(
+                    f"There are {len(texts):,} texts, and the limit is {limits.MAX_TEXTS:,}."
+                )
+            batches = token_batches(texts, layout, preprocessor, collected.notes)
+            collected.notes.append("Tokenized the texts with the model's tokenizer.")
+            return batches
+    return []
+
+
+def _media_samples(collected: Collector, layout: Layout, preprocessor: Preprocessor) -> Named:
+    samples: Named = []
+    sources = []
+    with _skipping(collected, collected.media):
+        if (count := len(collected.media)) > limits.MAX_MEDIA_FILES:
+            raise CannotRunError(
+                f"There are {count:,} images and audio files, and the limit is {limits.MAX_MEDIA_FILES:,}."
+            )
+        sources = collected.media
+    size = 0
+    for source in sources:
+        with _skipping(collected, [source]):
+            if size > limits.MAX_PREPROCESSED_BYTES:
+                raise CannotRunError(
+                    f"As tensors, the files pass the limit of {limits.MAX_PREPROCESSED_BYTES:,} bytes."
+                )
+            pieces = _pieces(source, layout, preprocessor, collected.notes)
+            size += sum(array.nbytes for arrays in pieces for array in arrays.values())
+            suffixes = [f" #{number}" for number in range(1, len(pieces) + 1)] if len(pieces) > 1 else [""]
+            samples += [
+                (source.name + suffix, arrays) for suffix, arrays in zip(suffixes, pieces, strict=True)
+            ]
+    return samples
+
+
+def _pieces(source: Source, layout: Layout, preprocessor: Preprocessor, notes: list[str]) -> list[Arrays]:
+    is_image, target = kind_of(source.file) == Kind.IMAGE, layout.media
+    if target is None:
+        raise UnusableInputError(f"The model has no input for {'images' if is_image else 'audio'}.")
+    with reading(source.file):
+        if is_image:
+            pieces = [image_arrays(source.file, target, preprocessor, notes)]
+        else:
+            pieces = audio_arrays(source.file, target, preprocessor, notes)
+    notes.append(f"Prepared the {'images' if is_image else 'audio'} with the model's preprocessor.")
+    rows = fixed_size(target, 0) or 1
+    if rows > 1:
+        notes.append(f"Each image or recording is repeated to fill the model's batch of {rows}.")
+    return [
+        {name: np.repeat(array, rows, axis=0) for name, array in arrays.items() if name in layout.inputs}
+        for arrays in pieces
+    ]
+
+
+@contextmanager
+def _skipping(collected: Collector, sources: list[Source]) -> Iterator[None]:
+    """Files that only lay in a folder with samples of other kinds are skipped, and not refused."""
+    try:
+        yield
+    except HalfcheckError as refusal:
+        is_aside = collected.arrays and all(source.found for source in sources)
+        if not (collected.lenient or is_aside):
+            raise
+        collected.skip([source.name for source in sources], refusal)

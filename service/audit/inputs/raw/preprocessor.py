@@ -1,0 +1,115 @@
+"""Loads a model's tokenizer, image processor or feature extractor with transformers.
+
+transformers sees only a cleaned copy of the known files, so nothing in them can make it run code, read
+another file or ask the Hub.
+"""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from halfcheck.service.audit.errors import HalfcheckError, UnusableInputError
+from halfcheck.service.audit.models.extra import optional_module
+from halfcheck.service.audit.models.files import reading, shown
+from halfcheck.service.audit.models.preprocessor_files import PROCESSORS, SETTINGS, has_tokenizer
+
+_POINTS_ELSEWHERE = ("auto_map", "init_inputs", "_file", "_files", "_path", "chat_template")
+
+
+@contextmanager
+def explained(failure: str, hidden: Path | None = None) -> Iterator[None]:
+    """Turn a library's error into one sentence that starts with `failure`."""
+    try:
+        yield
+    except (HalfcheckError, MemoryError):
+        raise
+    except Exception as error:  # Tokenizers and decoders of images and audio share no narrower base.
+        reason = " ".join(str(error).split()).replace(str(hidden), "the folder") or type(error).__name__
+        raise UnusableInputError(f"{failure}: {reason.partition('. ')[0][:200].rstrip('.')}.") from None
+
+
+class Preprocessor:
+    def __init__(self, files: dict[str, Path]) -> None:
+        self._files = files
+        self.has_tokenizer = has_tokenizer(files)
+
+    @cached_property
+    def settings(self) -> list[dict[str, Any]]:
+        """The model's settings for generation, then its general ones."""
+        return [self._json(name) for name in reversed(SETTINGS) if name in self._files]
+
+    def setting(self, *keys: str) -> Any:
+        found = (each.get(key) for each in self.settings for key in keys)
+        return next((value for value in found if value is not None), None)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not self.has_tokenizer:
+            raise _missing("Text", "tokenizer.json")
+        return self._load("AutoTokenizer", "tokenizer", "Text")
+
+    @cached_property
+    def image_processor(self) -> Any:
+        self._require_processor("An image")
+        optional_module("PIL.Image", "An image")
+        return self._load("AutoImageProcessor", "image processor", "An image", backend="pil")
+
+    @cached_property
+    def feature_extractor(self) -> Any:
+        self._require_processor("Audio")
+        return self._load("AutoFeatureExtractor", "audio feature extractor", "Audio")
+
+    def _require_processor(self, needed_for: str) -> None:
+        if not any(name in self._files for name in PROCESSORS):
+            raise _missing(needed_for, "preprocessor_config.json")
+
+    def _load(self, auto_class: str, what: str, needed_for: str, **options: str) -> Any:
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Or it warns that PyTorch is missing.
+        transformers = optional_module("transformers", needed_for)
+        with tempfile.TemporaryDirectory(prefix="halfcheck-") as folder:
+            for name in self._files:
+                self._stage(name, Path(folder, name))
+            with explained(f"The model's files do not make a built-in {what} of transformers", Path(folder)):
+                return getattr(transformers, auto_class).from_pretrained(
+                    folder, local_files_only=True, trust_remote_code=False, **options
+                )
+
+    def _stage(self, name: str, target: Path) -> None:
+        if name == "config.json":
+            # The rest describes the network, and may name a backbone that transformers would look up.
+            kept = {
+                key: value
+                for key, value in self._json(name).items()
+                if key in ("model_type", "tokenizer_class")
+            }
+            target.write_text(json.dumps(kept))
+        elif name.endswith(("_config.json", "_map.json")):
+            target.write_text(json.dumps(_cleaned(self._json(name))))
+        else:
+            with reading(self._files[name]):
+                shutil.copyfile(self._files[name], target)
+
+    def _json(self, name: str) -> dict[str, Any]:
+        file = self._files[name]
+        with reading(file), explained(f"{shown(file)} is not valid JSON"):
+            return dict(json.loads(file.read_bytes()))
+
+
+def _cleaned(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _cleaned(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if not key.endswith(_POINTS_ELSEWHERE)
+    }
+
+
+def _missing(needed_for: str, file: str) -> UnusableInputError:
+    return UnusableInputError(
+        f"{needed_for} needs the model's {file}: put it beside the model, or use --preprocessor."
+    )

@@ -1,0 +1,84 @@
+"""Downloads a model from the Hugging Face Hub. Only the command line calls this: an audit fetches nothing."""
+
+import re
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from halfcheck.service.audit.errors import CannotRunError, HalfcheckError, UnusableInputError
+from halfcheck.service.audit.models.choice import choose_model, is_model_name, upstream_of
+from halfcheck.service.audit.models.extra import optional_module
+from halfcheck.service.audit.models.files import relative_parts
+from halfcheck.service.audit.models.load import external_locations
+from halfcheck.service.audit.models.preprocessor_files import NAMES
+
+_ADDRESS = re.compile(r"hf://(?P<repository>[\w.-]+/[\w.-]+)(@(?P<revision>[^/]+))?(/(?P<file>.*))?")
+
+
+def is_hub_address(text: str) -> bool:
+    return text.startswith("hf://")
+
+
+def download(address: str, pick: str | None = None, *, everything: bool = False) -> Path:
+    """The model's file in the Hub's cache, with all that an audit reads beside it.
+
+    With `everything`, the folder of all its models.
+    """
+    match = _ADDRESS.fullmatch(address)
+    if not match:
+        raise UnusableInputError(
+            f"'{address}' is not an address like hf://OWNER/NAME or hf://OWNER/NAME/FILE."
+        )
+    hub = optional_module("huggingface_hub", "An hf:// address")
+    try:
+        return _download(
+            _Repository(hub, match["repository"], match["revision"]), match["file"], pick, everything
+        )
+    except hub.errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status in (401, 403, 404):
+            raise UnusableInputError(
+                f"The Hub does not give '{address}' (HTTP {status}): check the name, or set HF_TOKEN."
+            ) from None
+        raise CannotRunError(f"The Hub answered HTTP {status} for '{address}'.") from None
+    except HalfcheckError:
+        raise
+    except Exception as error:  # Those of its HTTP client, which has changed between releases.
+        reason = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
+        raise CannotRunError(f"Cannot download '{address}': {reason}.") from None
+
+
+class _Repository:
+    def __init__(self, hub: Any, name: str, revision: str | None) -> None:
+        info = hub.model_info(name, revision=revision)
+        self.name = name
+        self.files: list[str] = [each.rfilename for each in info.siblings]
+        # One commit for all files, so that they land in one folder.
+        self._fetch = partial(hub.hf_hub_download, name, revision=info.sha)
+
+    def fetch_model(self, name: str) -> Path:
+        file, folder = Path(self._fetch(name)), PurePosixPath(name).parent
+        data = [folder.joinpath(*relative_parts(location) or ()) for location in external_locations(file)]
+        settings = [place / each for place in dict.fromkeys((folder, folder.parent)) for each in NAMES]
+        for each in map(str, data + settings):
+            if each in self.files:
+                self._fetch(each)
+        return file
+
+
+def _download(repository: _Repository, below: str | None, pick: str | None, everything: bool) -> Path:
+    """`below` names a file or a folder of the repository."""
+    models = [name for name in repository.files if is_model_name(name)]
+    folder = (below or "").strip("/")
+    inside = [name for name in models if name.startswith(f"{folder}/")]
+    holder = f"'{repository.name}'"
+    chosen = inside or models
+    if not everything or not chosen or (folder and not inside):
+        chosen = [choose_model(chosen, pick if inside or not folder else folder, holder)]
+    needed = list(chosen)
+    for name in needed:
+        if (upstream := upstream_of(name, models)) and upstream not in needed:
+            needed.append(upstream)
+    file, *_ = [repository.fetch_model(name) for name in needed]
+    root = file.parents[chosen[0].count("/")]
+    return file if not everything else root / folder if inside else root

@@ -1,0 +1,57 @@
+"""Finds the files that Hugging Face keeps with a model to say how its inputs are made."""
+
+import os
+from pathlib import Path
+
+from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.models.files import files_in, reading, shown
+
+TOKENIZERS = ("tokenizer.json", "tokenizer_config.json")
+PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+VOCABULARIES = ("vocab.txt", "vocab.json", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model")
+SETTINGS = ("config.json", "generation_config.json")
+NAMES = (
+    *TOKENIZERS,
+    *PROCESSORS,
+    *VOCABULARIES,
+    *SETTINGS,
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json"),
+)
+"""All that is ever read from such a folder. None of it is code or a pickle."""
+
+
+def files_beside(model: Path) -> dict[str, Path]:
+    """By name, from the model's folder, or else from the one above it."""
+    folder = model.absolute().parent
+    near, above = _known_files(folder), _known_files(folder.parent)
+    if _has_preprocessor(near):
+        return {name: above[name] for name in SETTINGS if name in above and "config.json" not in near} | near
+    return above | {name: near[name] for name in SETTINGS if name in near}
+
+
+def preprocessor_files(path: Path) -> dict[str, Path]:
+    """By name, from a folder that the user named. One of its files may stand for it."""
+    with reading(path):
+        folder = path if path.is_dir() else path.parent
+        files = _known_files(folder)
+        if not _has_preprocessor(files) and path.is_dir():
+            # An archive or an upload may hold the folder, and not its content.
+            inner = {file.parent for file in files_in(folder) if file.name in (*TOKENIZERS, *PROCESSORS)}
+            files = _known_files(inner.pop()) if len(inner) == 1 else files
+    if not _has_preprocessor(files):
+        raise UnusableInputError(f"{shown(path)} holds no tokenizer.json and no preprocessor_config.json.")
+    return files
+
+
+def has_tokenizer(files: dict[str, Path]) -> bool:
+    is_described = "config.json" in files or "tokenizer_config.json" in files
+    return "tokenizer.json" in files or (is_described and any(name in files for name in VOCABULARIES))
+
+
+def _has_preprocessor(files: dict[str, Path]) -> bool:
+    return has_tokenizer(files) or any(name in files for name in PROCESSORS)
+
+
+def _known_files(folder: Path) -> dict[str, Path]:
+    # Unlike Path.is_file, this also passes over a folder above that the user may not look into.
+    return {name: folder / name for name in NAMES if os.path.isfile(folder / name)}  # noqa: PTH113

@@ -1,0 +1,141 @@
+import shutil
+import socket
+import sys
+
+import numpy as np
+import pytest
+
+from halfcheck.service.audit import AuditOptions, CannotRunError
+from halfcheck.service.audit.inputs.uploads import model_bundle
+from halfcheck.service.audit.models import limits
+from tests.audit.inputs.support import gather, laid_out, names, put, tokenizer_files
+
+LINES = "one two three\ncafé\ntwo two\n"
+
+
+@pytest.fixture
+def export(write, tmp_path):
+    """Writes a text model with its tokenizer one folder up."""
+
+    def export(shape="B,S", words=7, ids="input_ids", mask="int64[%s] attention_mask", **settings):
+        graph = f"""g (int64[{shape}] {ids}, {mask % shape}, int64[{shape}] token_type_ids) => (y) {{
+            y = Gather(table, {ids}) }}"""
+        put(tmp_path / "export", tokenizer_files(**settings))
+        return write(graph, "export/onnx/model.onnx", table=np.ones((words, 2), np.float32))
+
+    return export
+
+
+@pytest.fixture
+def texts(tmp_path):
+    return lambda content=LINES, name="t.txt": put(tmp_path, {name: content}) / name
+
+
+def fed(samples, name="input_ids"):
+    return [scenario.feeds[name].tolist() for scenario in samples.scenarios]
+
+
+FORMS = {
+    "plain": ("t.txt", LINES),
+    "Notepad": ("T.TXT", LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
+    "PowerShell": ("t.txt", LINES.encode("utf-16")),
+    "Windows ANSI": ("t.txt", LINES.encode("cp1252")),
+    "old Mac": ("t.txt", LINES.replace("\n", "\r").strip()),
+    "strings": ("t.jsonl", '"one two three"\n"caf\\u00e9"\n\n"two two"'),
+    "records": ("t.jsonl", "".join(f'{{"label": 1, "text": "{line}"}}\n' for line in LINES.splitlines())),
+    "a JSON list": ("t.json", LINES.splitlines()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_texts_become_an_unpadded_and_a_padded_batch(export, texts, form):
+    samples = gather(export(), texts(FORMS[form][1], FORMS[form][0]))
+    assert fed(samples) == [[[3, 4, 5]], [[6, 0], [4, 4]]]
+    assert fed(samples, "attention_mask") == [[[1, 1, 1]], [[1, 0], [1, 1]]]
+    assert {scenario.source for scenario in samples.scenarios} == {"given"}
+
+
+def test_one_text_is_also_given_with_padding(export, texts):
+    samples = gather(export(), texts("one two"))
+    assert names(samples) == ["t.txt:1", "t.txt:1 with padding"] and fed(samples) == [
+        [[3, 4]],
+        [[3, 4, 0, 0]],
+    ]
+
+
+def test_a_pair_of_texts_gets_its_token_types(export, texts):
+    samples = gather(export(), texts('{"question": "one", "context": "two three"}', "t.jsonl"))
+    assert fed(samples, "token_type_ids")[0] == [[0, 1, 1]]
+
+
+def test_fixed_sizes_are_filled_and_cut_to(export, texts):
+    samples = gather(export("2,2"), texts())
+    assert fed(samples) == [[[3, 4], [6, 0]], [[4, 4], [4, 4]]]
+    assert "Cut 1 of 3 texts to 2 tokens." in samples.notes
+
+
+def test_inputs_of_other_names_are_found_by_their_use(export, texts):
+    samples = gather(export(ids="words", mask="bool[%s] key_padding_mask"), texts())
+    assert fed(samples, "words")[1] == [[6, 0], [4, 4]]
+    assert fed(samples, "key_padding_mask")[1] == [[False, True], [False, False]]
+
+
+def test_built_in_texts_stand_in_and_count_as_generated(export):
+    samples = gather(export())
+    assert all(s.name.startswith("built-in texts:") and s.source == "generated" for s in samples.scenarios)
+    assert {bool(np.all(mask)) for mask in fed(samples, "attention_mask")} == {True, False}
+    assert names(gather(export(), dims={"S": 5})) == ["generated 1", "generated 2"]
+
+
+def test_the_tokenizer_may_lie_anywhere_and_is_uploaded(export, texts, tmp_path, refusal):
+    model, expected = export(), [[[3, 4, 5]], [[6, 0], [4, 4]]]
+    uploaded = laid_out(model_bundle(model, AuditOptions()).files, tmp_path / "server" / "model")
+    assert fed(gather(uploaded, texts())) == expected
+    alone = put(tmp_path / "a" / "b", {"m.onnx": model.read_bytes()}) / "m.onnx"
+    assert "needs the model's tokenizer.json" in refusal(gather, alone, texts())
+    for place in (tmp_path / "export", shutil.make_archive(tmp_path / "z", "zip", tmp_path, "export")):
+        assert fed(gather(alone, texts(), preprocessor=place)) == expected
+
+
+def test_without_the_extra_texts_are_refused_and_random_tokens_remain(export, texts, refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "halfcheck[preprocess]" in refusal(gather, export(), texts(), error=CannotRunError)
+    samples = gather(export())
+    assert names(samples) == ["generated 1", "generated 2"] and "halfcheck[preprocess]" in samples.notes[0]
+
+
+def test_the_folder_runs_no_code_and_reaches_nothing_else(export, texts, tmp_path, monkeypatch):
+    other = put(tmp_path, {"other.json": "not a tokenizer"}) / "other.json"
+    model = export(auto_map={"AutoTokenizer": ["own.Own", "own.Own"]}, tokenizer_file=str(other))
+    code = f"open({str(tmp_path / 'ran')!r}, 'w')"
+    put(tmp_path / "export", {"own.py": code, "config.json": {"model_type": "own", "backbone": "a/b"}})
+    attempts = []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *address, **_: attempts.append(address) or [])
+    assert fed(gather(model, texts()))[0] == [[3, 4, 5]]
+    assert not attempts and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("t.txt", " \n\n", "'t.txt' is empty"),
+        ("t.txt", b"a\0b", "not text in UTF-8"),
+        ("t.txt", "Где вокзал".encode("cp1251"), "not text in UTF-8"),
+        ("t.jsonl", '"one"\n{"text": ', "line 2"),
+        ("t.jsonl", '{"text": "one"}\n{"txet": "two"}', "Record 2 of 't.jsonl'"),
+    ],
+)
+def test_bad_texts_are_refused(export, texts, refusal, name, content, expected):
+    assert expected in refusal(gather, export(), texts(content, name))
+
+
+def test_a_wrong_or_broken_tokenizer_is_refused(export, texts, tmp_path, refusal):
+    assert "gives the token 6 for text 2 of 't.txt'" in refusal(gather, model := export(words=6), texts())
+    put(tmp_path / "export", {"tokenizer.json": "{"})
+    assert "do not make a built-in tokenizer" in refusal(gather, model, texts())
+
+
+@pytest.mark.parametrize("limit", ["MAX_TEXTS", "MAX_TEXT_BYTES"])
+def test_too_much_text_is_refused(export, texts, refusal, monkeypatch, limit):
+    monkeypatch.setattr(limits, limit, 2)
+    assert "the limit is 2." in refusal(gather, export(), texts(), error=CannotRunError)
