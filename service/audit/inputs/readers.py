@@ -1,7 +1,6 @@
 """Reads the arrays in one sample file. Nothing is ever unpickled."""
 
 import base64
-import codecs
 import io
 import json
 import re
@@ -163,30 +162,18 @@ def _json_lines(file: Path) -> list[Arrays]:
 
 
 def read_lines(file: Path) -> list[tuple[int, str]]:
-    """The lines that are not blank, each with its number, in any encoding that editors save by default."""
+    """The lines that are not blank, each with its number."""
     if (size := file.stat().st_size) > limits.MAX_TEXT_BYTES:
         raise CannotRunError(f"{shown(file)} has {size:,} bytes, and the limit is {limits.MAX_TEXT_BYTES:,}.")
-    data = file.read_bytes()
-    text: str | None
-    try:
-        text = data.decode(
-            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
-    except UnicodeDecodeError:
-        text = _as_western(data)
     if is_lfs_pointer(file):
         raise UnusableInputError(f"{shown(file)} is a Git LFS pointer: fetch it with `git lfs pull`.")
-    if text is None or "\0" in text:
-        raise UnusableInputError(f"{shown(file)} is not text in UTF-8: save it in that encoding.")
+    data = file.read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise UnusableInputError(f"{shown(file)} is not text in UTF-8: save it in that encoding.") from None
     lines = enumerate(re.split(r"\r\n?|\n", text), 1)
     return [(number, line) for number, line in lines if line.strip()]
-
-
-def _as_western(data: bytes) -> str | None:
-    """Windows saves western text with one byte for each accent. Other scripts would come out as nonsense."""
-    if re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", data):
-        return None
-    return data.decode("cp1252")
 
 
 def _protobuf(file: Path, type_: ir.TypeProtocol | None) -> tuple[str, Any]:

@@ -39,7 +39,6 @@ FORMS = {
     "plain": ("t.txt", LINES),
     "Notepad": ("T.TXT", LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
     "PowerShell": ("t.txt", LINES.encode("utf-16")),
-    "Windows ANSI": ("t.txt", LINES.encode("cp1252")),
     "old Mac": ("t.txt", LINES.replace("\n", "\r").strip()),
     "strings": ("t.jsonl", '"one two three"\n"caf\\u00e9"\n\n"two two"'),
     "records": ("t.jsonl", "".join(f'{{"label": 1, "text": "{line}"}}\n' for line in LINES.splitlines())),
@@ -119,8 +118,8 @@ def test_the_folder_runs_no_code_and_reaches_nothing_else(export, texts, tmp_pat
     ("name", "content", "expected"),
     [
         ("t.txt", " \n\n", "'t.txt' is empty"),
-        ("t.txt", b"a\0b", "not text in UTF-8"),
-        ("t.txt", "Где вокзал".encode("cp1251"), "not text in UTF-8"),
+        ("t.txt", LINES.encode("cp1252"), "not text in UTF-8"),
+        ("t.txt", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("t.jsonl", '"one"\n{"text": ', "line 2"),
         ("t.jsonl", '{"text": "one"}\n{"txet": "two"}', "Record 2 of 't.jsonl'"),
     ],
