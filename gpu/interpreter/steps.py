@@ -1,0 +1,159 @@
+"""Runs of many steps, in which outputs come back as inputs.
+
+The same loop drives the simulator, plain ONNX Runtime and a device. Each side keeps its own state.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from halfcheck.gpu.formats import Array
+from halfcheck.gpu.runtime import RunError
+
+Values = dict[str, Any]
+RunStep = Callable[[list[Values]], list[Values]]
+"""One step: each side's inputs in, each side's outputs out."""
+
+# A larger state is a cache, of which a step changes little. Its last value tells all.
+_STATE_SHOWN_UP_TO_VALUES = 2**18
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How a model picks its next token."""
+
+    logits: str
+    input: str
+    last: Array
+    """Where each row of the prompt ends, counted from the right: -1 unless it is padded there."""
+    tokens: Array | None = None
+    """By step and row, the reference's picks. Without them, a run gets the picks of its first side."""
+    ends: list[int] = field(default_factory=list)
+    """The tokens that end a text."""
+
+    def scores(self, outputs: Mapping[str, Any], step: int) -> Array:
+        """For each row, those of the next token."""
+        logits: Array = outputs[self.logits]
+        if logits.ndim == 2:
+            return logits
+        scores: Array = logits[np.arange(len(logits)), self.last if step == 0 and logits.shape[1] > 1 else -1]
+        return scores
+
+
+@dataclass(frozen=True)
+class Stepping:
+    """How to go on from the first step. An input that it does not name keeps its value."""
+
+    count: int
+    feedback: dict[str, str] = field(default_factory=dict)
+    """Outputs, each with the input that gets it."""
+    second: Values = field(default_factory=dict)
+    """The inputs that the second step has in place of the first's."""
+    counting: list[str] = field(default_factory=list)
+    """Inputs that are one higher in each step after the second."""
+    growing: list[str] = field(default_factory=list)
+    """Inputs that gain a column in each step after the second."""
+    decoding: Decoding | None = None
+
+
+class SteppedFeeds(Values):
+    """The first step's inputs, and how to go on. A copy made as for any dict is the first step alone."""
+
+    def __init__(self, first: Mapping[str, Any], stepping: Stepping) -> None:
+        super().__init__(first)
+        self.stepping = stepping
+
+    def having(self, **changes: Any) -> "SteppedFeeds":
+        return SteppedFeeds(self, replace(self.stepping, **changes))
+
+
+def stepping_of(feeds: Mapping[str, Any]) -> Stepping | None:
+    return feeds.stepping if isinstance(feeds, SteppedFeeds) else None
+
+
+def stepped_like(feeds: Mapping[str, Any], first: Values) -> Values:
+    """`first`, going on as `feeds` do."""
+    return SteppedFeeds(first, feeds.stepping) if isinstance(feeds, SteppedFeeds) else first
+
+
+class LaterStepError(RunError):
+    def __init__(self, step: int, cause: RunError) -> None:
+        super().__init__(f"At step {step + 1:,}: {cause}")
+        self.steps_done = step
+
+
+def each_step(run: RunStep, feeds: Mapping[str, Any], sides: int = 1) -> Iterator[list[Values]]:
+    """Each step's outputs, by side. A cache is given with the last step alone."""
+    stepping = stepping_of(feeds)
+    if stepping is None:
+        yield run([dict(feeds)] * sides)
+        return
+    fixed, decoding = dict(feeds), stepping.decoding
+    states: list[Values] = [{} for _ in range(sides)]
+    caches: list[str] = []
+    for step in range(stepping.count):
+        try:
+            results = run(
+                [fixed | {stepping.feedback[name]: state[name] for name in state} for state in states]
+            )
+        except RunError as failure:
+            raise LaterStepError(step, failure) if step else failure from None
+        if step == 0:
+            caches = [
+                out for out, name in stepping.feedback.items() if _is_cache(results[0][out], feeds[name])
+            ]
+        for state, outputs in zip(states, results, strict=True):
+            # A merged decoder gives its encoder's cache once, and an empty tensor from then on.
+            state |= {name: outputs[name] for name in stepping.feedback if not _is_empty(outputs[name])}
+            if (
+                decoding
+                and step
+                and decoding.input in stepping.growing
+                and outputs[decoding.logits].ndim == 3
+            ):
+                outputs[decoding.logits] = outputs[decoding.logits][:, -1:]
+        if step == stepping.count - 1:
+            yield [outputs | state for outputs, state in zip(results, states, strict=True)]
+            return
+        fixed = _next_inputs(fixed, stepping, step, results[0])
+        yield [{name: each for name, each in outputs.items() if name not in caches} for outputs in results]
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.size == 0
+
+
+def _is_cache(output: Any, first: Any) -> bool:
+    arrays = isinstance(output, np.ndarray) and isinstance(first, np.ndarray)
+    return not arrays or output.shape != first.shape or output.size > _STATE_SHOWN_UP_TO_VALUES
+
+
+def _next_inputs(inputs: Values, stepping: Stepping, step: int, outputs: Values) -> Values:
+    if step == 0:
+        # A device's copy of the graph may have other float types.
+        changed = {name: value.astype(inputs[name].dtype) for name, value in stepping.second.items()}
+    else:
+        changed = {
+            name: _following(inputs[name], name, stepping) for name in (*stepping.counting, *stepping.growing)
+        }
+    inputs = inputs | changed
+    if decoding := stepping.decoding:
+        known = decoding.tokens
+        picks = decoding.scores(outputs, step).argmax(-1) if known is None else known[step % len(known)]
+        tokens = inputs[decoding.input] = inputs[decoding.input].copy()
+        tokens.reshape(len(picks), -1)[:, -1] = picks
+    return inputs
+
+
+def _following(value: Array, name: str, stepping: Stepping) -> Array:
+    increment = value.dtype.type(name in stepping.counting)
+    if name not in stepping.growing:
+        return np.asarray(value + increment)
+    return np.concatenate([value, value[..., -1:] + increment], axis=-1)
+
+
+def steps_of(run: Callable[[Values], Values], feeds: Mapping[str, Any]) -> Iterator[Values]:
+    """`each_step` for a runtime, which has one side."""
+    return (outputs for (outputs,) in each_step(lambda inputs: [run(inputs[0])], feeds))
