@@ -33,7 +33,7 @@ def all_cases() -> list[TestCase]:
         return sorted(collect_testcases(), key=lambda case: case.name)
 
 
-def _feeds(case: TestCase) -> dict[str, Any]:
+def feeds_of(case: TestCase) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, onnx.TensorProto):
             return onnx.numpy_helper.to_array(value)
@@ -47,7 +47,7 @@ def _feeds(case: TestCase) -> dict[str, Any]:
 
 def try_case(case: TestCase, folder: Path, *, whole_audit: bool = False) -> tuple[str, str]:
     """The outcome, and the reason for it."""
-    path, feeds = folder / "model.onnx", _feeds(case)
+    path, feeds = folder / "model.onnx", feeds_of(case)
     onnx.save(case.model, path)
     try:
         expected = run_file(path, feeds)

@@ -60,12 +60,17 @@ def analyse(model: ir.Model, domain: Domain, *, half_sums: bool = False) -> Anal
         and not (found.damage and (found.damage.convicted or any(c in harmful for c in found.damage.causes)))
         for found in floats
     )
-    order = {node: index for index, node in enumerate(nodes)}
-    gaps = [_gap(cause) for cause in sorted(harmful, key=lambda cause: (order[cause.node], cause.reason))]
+    by_node: dict[ir.Node, list[Cause]] = {}
+    for cause in sorted(harmful, key=lambda cause: cause.reason, reverse=True):
+        by_node.setdefault(cause.node, []).append(cause)
+    gaps = [_gap(by_node[node]) for node in nodes if node in by_node]
     return Analysis(ranges, sums, gaps, proved, len(floats))
 
 
-def _gap(cause: Cause) -> Gap:
-    narrow = [node for node in cause.involved if any(map(is_half, (*node.inputs, *node.outputs)))]
-    names = () if cause.reason is Reason.NO_ENTRY else tuple(node.name for node in narrow if node.name)
-    return Gap(cause.node, cause.reason, cause.bound, names)
+def _gap(causes: list[Cause]) -> Gap:
+    """One for all the causes at a node."""
+    first = causes[0]
+    involved = dict.fromkeys(node for cause in causes for node in cause.involved)
+    narrow = [node for node in involved if any(map(is_half, (*node.inputs, *node.outputs)))]
+    names = () if first.reason is Reason.NO_ENTRY else tuple(node.name for node in narrow if node.name)
+    return Gap(first.node, first.reason, first.bound, names)

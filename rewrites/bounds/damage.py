@@ -35,7 +35,7 @@ def beyond_after(step: Step) -> float:
     if op_type in SATURATING or (op_type in _FLAT_BELOW and not infinite_signs(step[0])[1]):
         return ABSORBED if beyond >= SATURATED_FROM else HARMFUL
     if op_type in _COMPARISONS:
-        clean = [each for each in operands if not each.damage and not each.special]
+        clean = [each for each in operands if not each.damage and not each.special & Special.INFINITE]
         return ABSORBED if clean and clean[0].peak < beyond else HARMFUL
     if op_type in ("Max", "Min", "Clip"):
         return _after_limit(step, beyond)
@@ -47,10 +47,12 @@ def beyond_after(step: Step) -> float:
     if op_type in ("Add", "Sub", "Sum"):
         sign = -1 if op_type == "Sub" else 1
         return min(_after_sum(a, b, sign), _after_sum(b, a, sign))
-    if op_type == "Mul" and not a.special and not b.special:
+    if (a.special | b.special) & Special.INFINITE:
+        return HARMFUL
+    if op_type == "Mul":
         pairs = ((a, b), (b, a))
         return min(x.damage.beyond * float(y.nearest_zero.min()) for x, y in pairs if x.damage)
-    if op_type == "Div" and not b.damage and not b.special and b.nearest_zero.min() > 0:
+    if op_type == "Div" and not b.damage and b.nearest_zero.min() > 0:
         return beyond / b.peak
     return HARMFUL
 
@@ -69,12 +71,17 @@ def _after_sum(x: Range, other: Range, sign: int) -> float:
 
 def _after_limit(step: Step, beyond: float) -> float:
     op_type = step.node.op_type
+    if op_type == "Clip" and not step[0].damage:
+        # A limit that overflows is as good as none, which is how exporters mean it.
+        floor, ceiling = step.get(1), step.get(2)
+        crosses = (floor and infinite_signs(floor)[1]) or (ceiling and infinite_signs(ceiling)[0])
+        return HARMFUL if crosses or step[0].special & Special.INFINITE or step[0].peak > beyond else ABSORBED
     damaged = [each for each in step.operands if each.damage]
     limits = [each for each in step.operands if not each.damage]
     if len(damaged) > 1 or any(each.special or each.peak > beyond for each in limits):
         return HARMFUL
     if op_type == "Clip":
-        if not step[0].damage or step.node.attributes:
+        if step.node.attributes:
             return HARMFUL
         has_floor, has_ceiling = step.get(1) is not None, step.get(2) is not None
     else:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.rewrites.bounds import damage
-from halfcheck.rewrites.bounds.constants import anything
+from halfcheck.rewrites.bounds.constants import anything, special_in
 from halfcheck.rewrites.bounds.formats import (
     EXACT_INTEGERS,
     FP16,
@@ -38,12 +38,16 @@ from halfcheck.rewrites.bounds.ranges import (
 from halfcheck.rewrites.bounds.step import ENTRIES, Entry, Kind, Step
 from halfcheck.rewrites.bounds.tracing import is_copy, loses_values
 from halfcheck.rewrites.bounds.units.masks import keeps_a_finite_entry
+from halfcheck.rewrites.bounds.units.saturation import split_by_size
 
 # Their values are known even where their layout is not.
 _MERELY_REARRANGE = frozenset(
     {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"}
     | {"Slice", "Split", "Concat", "Gather", "GatherND"}
 )
+
+
+_PASS_ON_NAN = frozenset({"Sqrt", "Pow", "Reciprocal", "Abs", "Floor", "Ceil", "Round"})
 
 
 class Ledger:
@@ -114,6 +118,8 @@ def without_entry(step: Step, ledger: Ledger, *, exact: bool) -> list[Range]:
 
 
 def _apply(found: Entry, step: Step) -> Sequence[Range]:
+    if step.node.op_type in damage.SATURATING:
+        split_by_size(step)
     special = Special.NONE if found.sets_special else special_of(step.operands)
     if special and found.kind is Kind.CHOOSES:
         step = replace(step, inputs=[x and (unbounded(x.shape) if x.special else x) for x in step.inputs])
@@ -140,14 +146,17 @@ def _at_the_limits(found: Entry, step: Step, special: Special) -> Range:
 
     result = found.bound(replace(step, inputs=[widened(x, Special.INFINITE) for x in step.inputs]))
     assert isinstance(result, Range)
-    if special & Special.NAN:
+    if special & Special.NAN and step.node.op_type not in _PASS_ON_NAN:
         ends = found.bound(Step(step.node, [widened(x, Special.ANY) for x in step.inputs], step.scope))
         assert isinstance(ends, Range)
-        reached = [0, *filter(math.isfinite, (ends.least, ends.most))]
+        reached = list(filter(math.isfinite, (ends.least, ends.most))) or [0]
         result = joined([result, span(min(reached), max(reached))], result.shape)
     # x * sigmoid(x) is NaN at -inf.
     stays_a_number = step.node.op_type in (*damage.SATURATING, "Exp", "Relu", "Abs", "Max", "Min", "Clip")
-    return replace(result, special=special & Special.NAN if stays_a_number else Special.NAN)
+    reached_special = special & Special.NAN if stays_a_number else Special.NAN
+    if special & Special.INFINITE:
+        reached_special |= special_in(np.array([result.least, result.most]))
+    return replace(result, special=reached_special)
 
 
 class _Outcome:
@@ -247,8 +256,11 @@ class _Outcome:
     def _overflowed(self, result: Range, stored: Format) -> Range:
         if result.peak <= stored.largest:
             return result
+        # A sum that overflows on its way may end with either sign, or as NaN.
+        on_the_way = any(magnitude > held_as.largest for magnitude, held_as in self._step.inner)
         if self.exact and not stored.is_half:
             minus, plus = result.least < -stored.largest, result.most > stored.largest
+            result.special |= Special.ANY if on_the_way else Special.NONE
             return replace(
                 result,
                 low=np.where(result.low < -stored.largest, -np.inf, np.minimum(result.low, stored.largest)),
@@ -256,8 +268,6 @@ class _Outcome:
                 special=result.special | Special(Special.MINUS_INF * minus + Special.PLUS_INF * plus),
             )
         result.excess = result.excess or self._ledger.cause(self._step.node, Reason.OVERFLOW, result.peak)
-        # A sum that overflows on its way may end with either sign, or as NaN.
-        on_the_way = any(magnitude > held_as.largest for magnitude, held_as in self._step.inner)
         blame(result, result.excess, 0.0 if on_the_way else stored.largest)
         return result
 

@@ -13,7 +13,7 @@ from halfcheck.rewrites.bounds.gaps import Reason
 from halfcheck.rewrites.bounds.ranges import Range
 from halfcheck.rewrites.bounds.sizes import Size
 from halfcheck.rewrites.bounds.step import Step
-from halfcheck.rewrites.bounds.tracing import is_elementwise, operands
+from halfcheck.rewrites.bounds.tracing import copies, is_elementwise, maker, operands
 from halfcheck.rewrites.retype import all_values
 from halfcheck.rewrites.structure.walk import bodies
 
@@ -31,6 +31,10 @@ class Walk:
         """How many loops the current node is inside."""
         self._model = model
         self._named = constants.dimensions(domain)
+        # A conversion hands an output's declared shape on to the values just ahead of it.
+        ends = [each for output in model.graph.outputs for each in copies(output)]
+        ahead = (each for end in ends if (node := maker(end, "Mul")) for each in operands(node))
+        self._declared = {*ends, *(copy for each in ahead for copy in copies(each))}
         for value in model.graph.inputs:
             if value.const_value is None or value.name in domain.inputs:
                 self.ranges[value] = constants.of_input(value, domain, self._named)
@@ -98,7 +102,7 @@ class Walk:
         if (
             inferred is None
             or self.loops
-            or value.is_graph_output()
+            or value in self._declared
             or not isinstance(value.type, ir.TensorType)
         ):
             return

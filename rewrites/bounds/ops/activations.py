@@ -19,7 +19,6 @@ from halfcheck.rewrites.bounds.ops.arithmetic import (
 from halfcheck.rewrites.bounds.ranges import NoBound, Range, Special, around_zero, joined, span, times
 from halfcheck.rewrites.bounds.step import Kind, Step, entry
 from halfcheck.rewrites.bounds.tracing import light_feeders
-from halfcheck.rewrites.bounds.units.saturation import split_by_size
 
 INF = math.inf
 
@@ -71,8 +70,10 @@ def _plain(step: Step) -> Range:
 
 @entry(Kind.ELEMENTWISE, *_SATURATING)
 def _saturating(step: Step) -> Range:
-    split_by_size(step)
-    return rising(step, step[0], *_SATURATING[step.node.op_type])
+    function, low, high = _SATURATING[step.node.op_type]
+    # ONNX Runtime's tanh passes 1 by a digit or two of fp32, which half precision rounds away.
+    overshoot = 1 if step.format.is_half else 1 + FUNCTION_ERROR * 2.0**-24
+    return rising(step, step[0], function, low * overshoot, high * overshoot)
 
 
 @entry(Kind.ELEMENTWISE, *_STEPS)

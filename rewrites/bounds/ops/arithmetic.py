@@ -26,7 +26,7 @@ from halfcheck.rewrites.bounds.ranges import (
 )
 from halfcheck.rewrites.bounds.step import Kind, Step, entry
 from halfcheck.rewrites.bounds.tracing import identical, light_feeders
-from halfcheck.rewrites.bounds.units import norms, pooling
+from halfcheck.rewrites.bounds.units import norms, pooling, rotary
 
 # How far a kernel's exp, log or power may be from the true value, in roundings.
 FUNCTION_ERROR = 16
@@ -116,7 +116,10 @@ def _examples(x: Range) -> tuple[Array, Array]:
 
 @entry(Kind.ELEMENTWISE, "Add", sets_special=True)
 def _add(step: Step) -> Range:
-    return _with_special(step, summed(step[0], step[1]), np.add)
+    result = summed(step[0], step[1])
+    if result.ball and (turned := rotary.rotated_ball(step)):
+        result.ball = turned
+    return _with_special(step, result, np.add)
 
 
 @entry(Kind.ELEMENTWISE, "Sub", sets_special=True)
@@ -223,7 +226,9 @@ def _pow(step: Step) -> Range:
     if integer_limits(step.node.outputs[0].dtype):
         return unbounded(shape)
     if not exponent.whole:
-        x = within(step, 0)
+        # A negative base gives NaN, unless the exponent happens to be whole.
+        nonnegative = within(step, 0)
+        x = x if power is None else nonnegative
     nearest = x.nearest_zero
     if exponent.least < 0 and not nearest.all():
         step.may_give(Special.INFINITE, Reason.ZERO_DIVISOR, light_feeders(step.value(0)))

@@ -62,4 +62,4 @@ def _where(step: Step) -> Range:
     a, b = step[1], step[2]
     first, second = rows.kept_ball(a, shape), rows.kept_ball(b, shape)
     ball = first.scaled(1, b.magnitude) if first else second and second.scaled(1, a.magnitude)
-    return replace(joined([a, b], shape), ball=ball, special=special_of([a, b]))
+    return replace(joined([a, b], shape), ball=first if a is b else ball, special=special_of([a, b]))

@@ -14,9 +14,12 @@ from halfcheck.rewrites.bounds.ops.windows import per_channel
 from halfcheck.rewrites.bounds.ranges import Ball, NoBound, Range, Special, around_zero, span
 from halfcheck.rewrites.bounds.step import Kind, Step, entry
 
+# ONNX Runtime's own norms lose digits of the variance of a nearly constant row. This much is allowed for.
+_CANCELLATION = 1 / 16
+
 
 def _normalised(step: Step, x: Range, count: float, epsilon: float, axis: int | None = None) -> Range:
-    """The statistics are in fp32, and the variance is taken to be computed without cancellation."""
+    """Its statistics are in fp32."""
     if step.attribute("stash_type", 1) not in (1, 11):
         raise NoBound
     wide = step.wide_format
@@ -27,6 +30,8 @@ def _normalised(step: Step, x: Range, count: float, epsilon: float, axis: int | 
         if x.exact:
             return around_zero(math.inf, x.shape)
     length = math.sqrt(count * growth(count, wide)) * (1 + 2.0**-10 + 4 * step.format.roundoff)
+    if step.node.domain:
+        length *= 1 + min(8 * wide.roundoff * x.peak / math.sqrt(max(epsilon, 1e-36)), _CANCELLATION)
     return around_zero(length, x.shape, Ball(axis, 2, np.array(length)) if axis else None)
 
 

@@ -118,6 +118,7 @@ def _log_sum_exp(step: Step) -> Range:
     x, over = step[0], _over(step)
     if over.count.low < 1:
         raise NoBound
+    step.holds(over.count.high * growth(over.count.high, step.format), step.format)
     if step.sum_format.is_half:
         # WebGPU's shader does not subtract the maximum first.
         step.holds(np.exp(x.most) * over.count.high * growth(over.count.high, step.format), step.format)
