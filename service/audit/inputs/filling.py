@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.inputs.layout import Layout
-from halfcheck.service.audit.inputs.raw.preprocessor import Preprocessor
+from halfcheck.service.audit.inputs.raw.preprocessor import Preprocessor, explained
 from halfcheck.service.audit.inputs.readers import Arrays
 from halfcheck.service.audit.models.describe import declared_shape, element_type
 from halfcheck.service.audit.models.files import listing
@@ -29,8 +29,9 @@ def filled(arrays: Arrays, layout: Layout, preprocessor: Preprocessor, notes: li
     )
     is_encoded = layout.encoded is not None and layout.encoded.name in arrays
     for value in missing(layout.inputs.get("decoder_input_ids"), layout.tokens if is_encoded else None):
-        start = start_tokens(preprocessor)
-        fill(value, [start] * rows)
+        with explained("The decoder's start tokens in its settings cannot be used"):
+            start = _start_tokens(preprocessor)
+            fill(value, [start] * rows)
         notes.append(f"Filled '{value.name}' with the decoder's start tokens {start}.")
     ids = arrays.get("decoder_input_ids", arrays.get(layout.tokens.name or "") if layout.tokens else None)
     if ids is None:
@@ -56,7 +57,7 @@ def filled(arrays: Arrays, layout: Layout, preprocessor: Preprocessor, notes: li
     return arrays
 
 
-def start_tokens(preprocessor: Preprocessor) -> list[int]:
+def _start_tokens(preprocessor: Preprocessor) -> list[int]:
     start = preprocessor.setting("decoder_start_token_id", "bos_token_id")
     if not isinstance(start, int):
         raise UnusableInputError(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from halfcheck.service.audit.inputs.kinds import is_part_of_export, is_readable
-from halfcheck.service.audit.models.exports import upstream_files
+from halfcheck.service.audit.models.exports import external_data, upstream_files
 from halfcheck.service.audit.models.files import files_in, reading, relative_parts
 from halfcheck.service.audit.models.load import model_files
 from halfcheck.service.audit.models.locate import is_archive
@@ -41,7 +41,7 @@ def model_bundle(path: Path, options: AuditOptions) -> Bundle:
         beside: Files = {}
         for model in (graph, *upstream_files(graph)):
             beside[model.name] = model
-            data = model_files(model)[1]
+            data = external_data(model)
             beside |= {"/".join(relative_parts(location) or ()): file for location, file in data.items()}
         beside |= {} if options.preprocessor else files_beside(graph)
     if not path.is_dir():

@@ -33,11 +33,15 @@ def members(folder: Path) -> list[Member]:
 
 
 def _size(file: Path) -> int:
+    return sum(each.stat().st_size for each in {file, *external_data(file).values()})
+
+
+def external_data(file: Path) -> dict[str, Path]:
+    """By location. A broken model has none: it must not stop its neighbours, and loading it says why."""
     try:
-        _, external = model_files(file)
+        return model_files(file)[1]
     except HalfcheckError:
-        external = {}  # Its own audit says what is wrong, and the other models still get theirs.
-    return sum(each.stat().st_size for each in {file, *external.values()})
+        return {}
 
 
 def upstream_files(file: Path) -> Iterator[Path]:

@@ -105,3 +105,16 @@ def test_a_sample_of_the_decoders_own_inputs_is_taken_as_it_is(export, tmp_path)
 
 def test_a_decoder_without_its_encoder_asks_for_it(export, texts, refusal):
     assert "keep its encoder" in refusal(gather, export(decoder_model=FIRST_STEP), texts)
+
+
+@pytest.mark.parametrize("settings", [{}, {"decoder_start_token_id": 2, "forced_decoder_ids": [7]}])
+def test_missing_or_broken_start_tokens_are_refused(export, texts, refusal, settings):
+    folder = put(export(**TRANSLATOR), {"config.json": settings})
+    assert "start" in refusal(lambda: gather(folder, texts, pick="decoder_model"))
+
+
+def test_a_broken_encoder_is_named_and_stops_nothing_else(export):
+    folder = put(export(**TRANSLATOR), {"onnx/encoder_model.onnx": "version https://git-lfs"})
+    samples = gather(folder, pick="decoder_model")
+    assert "'encoder_model.onnx' is a Git LFS pointer" in samples.notes[0]
+    assert [scenario.name for scenario in samples.scenarios] == ["generated 1", "generated 2"]
