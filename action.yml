@@ -6,10 +6,12 @@ branding:
 
 inputs:
   model:
-    description: The ONNX model.
+    description: The ONNX model, or a folder that holds it.
     required: true
+  reference:
+    description: The fp32 model that it was made from, to judge it against as it stands.
   inputs:
-    description: Sample files or folders, one a line. Without any, inputs are generated.
+    description: Sample files or folders, one a line, of arrays, texts, images or audio. Without any, inputs are generated.
   gate:
     description: The model that decides the result, `original` or `fixed`.
   tolerance:
@@ -64,7 +66,7 @@ runs:
       run: |
         if [[ ! -x $RUNNER_TEMP/halfcheck/bin/halfcheck ]]; then
           "$PYTHON" -m venv "$RUNNER_TEMP/halfcheck"
-          "$RUNNER_TEMP/halfcheck/bin/pip" install --quiet -c "$GITHUB_ACTION_PATH/constraints.txt" "$GITHUB_ACTION_PATH"
+          "$RUNNER_TEMP/halfcheck/bin/pip" install --quiet -c "$GITHUB_ACTION_PATH/constraints.txt" "${GITHUB_ACTION_PATH}[preprocess]"
         fi
 
     # Inputs reach the script as variables, so that none of them is ever read as code.
@@ -74,6 +76,7 @@ runs:
       env:
         INPUT_MODEL: ${{ inputs.model }}
         INPUT_INPUTS: ${{ inputs.inputs }}
+        INPUT_REFERENCE: ${{ inputs.reference }}
         INPUT_GATE: ${{ inputs.gate }}
         INPUT_TOLERANCE: ${{ inputs.tolerance }}
         INPUT_MIN_CONFIDENCE: ${{ inputs.min-confidence }}
@@ -91,6 +94,7 @@ runs:
         options=(
           "--json=$out/report.json" "--html=$out/report.html" "--junit=$out/junit.xml"
           "--sarif=$out/report.sarif" "--markdown=$out/summary.md"
+          ${INPUT_REFERENCE:+"--reference=$INPUT_REFERENCE"}
           ${INPUT_GATE:+"--gate=$INPUT_GATE"}
           ${INPUT_TOLERANCE:+"--tolerance=$INPUT_TOLERANCE"}
           ${INPUT_MIN_CONFIDENCE:+"--min-confidence=$INPUT_MIN_CONFIDENCE"}

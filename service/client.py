@@ -1,12 +1,13 @@
 """Audits a model on a server, with the results and the errors of a local audit."""
 
 import hashlib
+import io
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import quote
 
 import httpx
@@ -18,7 +19,7 @@ from halfcheck.service.gate import Policy
 from halfcheck.service.jobs.files import safe_name
 from halfcheck.service.outputs import staging, writing
 from halfcheck.service.spellings import as_fields
-from halfcheck.service.storage.records import Audit, ResultFile, Upload
+from halfcheck.service.storage.records import Audit, Diagnosis, ResultFile, Upload
 
 __all__ = ["audit_on_server"]
 
@@ -39,6 +40,7 @@ def audit_on_server(
     *,
     token: str | None = None,
     progress: Progress | None = None,
+    diagnosed: Callable[[Diagnosis], None] | None = None,
     timeout: float | None = None,
     policy: str | None = None,
 ) -> Report:
@@ -51,7 +53,7 @@ def audit_on_server(
     with _connect(url, token) as http:
         session = _Session(http, progress or (lambda stage, fraction: None))
         try:
-            audit = session.wait(session.submit(Path(model), options, policy), timeout)
+            audit = session.wait(session.submit(Path(model), options, policy), timeout, diagnosed)
             return session.fetch(audit, options)
         except _Unavailable as error:
             raise CannotRunError(str(error)) from error
@@ -80,28 +82,31 @@ class _Session:
         self._server = f"{http.base_url.scheme}://{http.base_url.netloc.decode()}"
 
     def submit(self, model: Path, options: AuditOptions, policy: str | None) -> Audit:
-        from halfcheck.service.audit.models.load import model_files  # Imported late: it loads onnx.
+        from halfcheck.service.uploading import plan_upload  # Imported late: it loads onnx.
 
-        graph, data = model_files(model)
-        samples = list(_sample_files(options.inputs))
-        # A model may spell one location in several ways.
-        files = {graph.name: graph} | {safe_name(location): path for location, path in data.items()}
+        if options.save_inputs:
+            raise UnusableInputError("The inputs can be saved only by a local audit.")
+        files, pick = plan_upload(model, options)
         form = {
-            "model_upload": [self._upload(name, path) for name, path in files.items()],
-            "inputs_upload": [self._upload(name, path) for name, path in samples],
-            **as_fields(options),
+            **{f"{role}_upload": [self._upload(*file) for file in each] for role, each in files.items()},
+            **as_fields(options.model_copy(update={"pick": pick})),
             "tolerance": repr(options.tolerance),
             "fixed_name": options.fixed.name if options.fixed else "",
         }
         attached = {"policy": ("halfcheck.toml", policy.encode())} if policy else None
         return self._audit(self._call("POST", "/audits", data=form, files=attached))
 
-    def wait(self, audit: Audit, timeout: float | None) -> Audit:
+    def wait(
+        self, audit: Audit, timeout: float | None, diagnosed: Callable[[Diagnosis], None] | None
+    ) -> Audit:
         start = last_answer = time.monotonic()
         try:
             while not audit.finished:
                 stage = audit.waiting or audit.stage or "Waiting in the server's queue"
                 self._progress(stage, audit.progress)
+                if diagnosed and audit.diagnosis:
+                    diagnosed(audit.diagnosis)
+                    diagnosed = None
                 waited = time.monotonic() - start
                 if timeout is not None and waited > timeout:
                     raise CannotRunError(f"Stopped at the time limit of {timeout:g} s ({stage.rstrip('.')}).")
@@ -141,25 +146,29 @@ class _Session:
                 finding.reproducer = None
         return report
 
-    def _upload(self, name: str, path: Path) -> str:
-        """`NAME=SHA256`, once the server has the file."""
+    def _upload(self, name: str, path: Path | None) -> str:
+        """`NAME=SHA256`, once the server has the file. Without a path, it is empty."""
         self._progress(f"Uploading {name}", 0)
+
+        def opened() -> BinaryIO:
+            return path.open("rb") if path else io.BytesIO()
+
         try:
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+            with opened() as file:
+                sha256 = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+                size = file.tell()
         except OSError as error:
             raise UnusableInputError(f"Cannot read {name!r}: {error.strerror}.") from error
 
         def chunks() -> Iterator[bytes]:
-            with path.open("rb") as file:
+            with opened() as file:
                 while chunk := file.read(_CHUNK):
                     yield chunk
                     self._progress(f"Uploading {name}", file.tell() / size)
 
         if self._call("GET", f"/uploads/{sha256}", params={"size": size}, also=404).status_code == 404:
             # The answer comes only once the server has passed the file on to its store.
-            timeout = httpx.Timeout(120, read=3600)
+            timeout = (15, 3600, 120, 120)  # To connect, read, write and get a connection.
             headers = {"Content-Length": str(size)}
             response = self._call("POST", "/uploads", content=chunks(), headers=headers, timeout=timeout)
             if Upload.model_validate_json(response.content).sha256 != sha256:
@@ -210,24 +219,3 @@ class _Session:
 
 def _error(exit_status: int | None) -> type[HalfcheckError]:
     return UnusableInputError if exit_status == UnusableInputError.exit_status else CannotRunError
-
-
-def _sample_files(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
-    """Each file with its name on the server. A folder's files keep their paths within it."""
-    from halfcheck.service.audit.inputs.readers import NAMED_FORMATS, TENSOR_FORMATS
-    from halfcheck.service.audit.models.files import files_in, reading, shown
-    from halfcheck.service.audit.models.protos import UniqueNames
-
-    folders = UniqueNames(())
-    for path in paths:
-        with reading(path):
-            if not path.is_dir():
-                yield path.name, path
-                continue
-            files = [
-                file for file in files_in(path) if file.suffix.lower() in (*NAMED_FORMATS, *TENSOR_FORMATS)
-            ]
-        if not files:
-            raise UnusableInputError(f"{shown(path)} holds no sample file.")
-        folder = folders.claim(path.resolve().name)
-        yield from ((f"{folder}/{file.relative_to(path).as_posix()}", file) for file in files)

@@ -100,6 +100,9 @@ _SIZE = "a name and a size above 0, such as batch=2"
 _COUNT = "a whole number above 0"
 
 SPELLINGS = [
+    Spelling(
+        "pick", "pick", "NAME", "Which model of a folder or a zip, by its path, file name or stem.", "a name"
+    ),
     _Pairs("dims", "dim", "NAME=N", "Size of a dynamic dimension in generated inputs.", _SIZE),
     Spelling("seed", "seed", "N", "Seeds generated inputs and random ops.", "a whole number from 0 up"),
     _Ranges(

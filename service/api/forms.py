@@ -82,13 +82,19 @@ class AuditForm(_Form):
     spellings = BY_FIELD
 
     model: list[UploadFile] = []
-    """The ONNX file and any external data files, or one zip that holds them."""
+    """The ONNX file with its external data and preprocessor files, an export folder, or a zip of either."""
     inputs: list[UploadFile] = []
     """Sample files. Without any, inputs are generated."""
+    reference: list[UploadFile] = []
+    """The fp32 model that this one was made from, with its external data, or a zip of them."""
+    preprocessor: list[UploadFile] = []
+    """Tokenizer or preprocessor files, or a zip of them. The default is those among the model's files."""
     model_upload: list[_Stored] = []
     """`NAME=SHA256`: an earlier upload, as one of the model's files."""
     inputs_upload: list[_Stored] = []
     """`NAME=SHA256`: an earlier upload, as a sample file."""
+    reference_upload: list[_Stored] = []
+    preprocessor_upload: list[_Stored] = []
     fixed_name: str | None = None
     """The file name of the fixed model. Above 2 GB, the model refers to its weights as this plus `.data`."""
 

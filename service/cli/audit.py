@@ -7,6 +7,7 @@ import click
 from halfcheck.service.cli.isolation import isolated, unwinding_on_sigterm
 from halfcheck.service.cli.options import (
     INPUT_PATH,
+    MODEL,
     OUTPUT_FILE,
     OUTPUT_FOLDER,
     gate_options,
@@ -16,25 +17,44 @@ from halfcheck.service.cli.options import (
 
 
 @click.command(short_help="Audit a model in half precision, and repair it.")
-@click.argument("model", type=INPUT_PATH)
+@click.argument("model", type=MODEL)
+@click.option("--all", "everything", is_flag=True, help="Audit each model of a folder, and print one table.")
+@click.option(
+    "--reference", type=MODEL, metavar="FP32_MODEL", help="Judge MODEL as it stands against this, its source."
+)
 @click.option(
     "--inputs",
     multiple=True,
     type=INPUT_PATH,
-    help="A sample file, such as an .npz, or a folder of them. Repeatable. Default: generated inputs.",
+    help="Samples: arrays, texts, images or audio, in a file, folder or zip. Repeatable. Default: generated.",
 )
+@click.option(
+    "--preprocessor",
+    type=INPUT_PATH,
+    metavar="FOLDER",
+    help="Turns texts, images and audio into inputs.  [default: those beside or above the model]",
+)
+@click.option("--save-inputs", type=OUTPUT_FOLDER, help="Write the samples as arrays, for --inputs to read.")
 @setting_options
 @click.option("--fixed", type=OUTPUT_FILE, metavar="OUT.onnx", help="Write the fixed model.")
 @click.option("--reproducers", type=OUTPUT_FOLDER, help="Write a small failing model for each root cause.")
 @gate_options
 @click.option("--server", metavar="URL", help="Audit on this server, with the token in HALFCHECK_TOKEN.")
 @timeout_option
-def audit(server: str | None, **flags: Any) -> int:
+def audit(everything: bool, **flags: Any) -> int:
     """Say whether MODEL survives half precision, which node breaks, and what mends it.
 
-    MODEL is an .onnx file, or a folder or zip archive that holds one.
+    MODEL is an .onnx file, a folder or zip archive that holds one, or hf://OWNER/NAME[/FILE].
     """
-    with isolated("audit") if server is None else unwinding_on_sigterm() as process:
-        from halfcheck.service.cli.auditing import run
+    with (
+        isolated("audit") if flags["server"] is None and not everything else unwinding_on_sigterm() as process
+    ):
+        if everything:
+            from halfcheck.service.cli.survey import audit_all
 
-        return run(process, server or "", **flags)
+            return audit_all(**flags)
+        from halfcheck.service.cli.auditing import Request
+
+        request = Request.of(**flags)
+        report = request.run(process, request.gating.announce)
+        return int(not request.gating.conclude(report, request.model, request.options.fixed).passed)

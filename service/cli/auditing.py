@@ -1,7 +1,9 @@
-"""The work of `halfcheck audit`, once its flags are parsed."""
+"""The work of `halfcheck audit` on one model, once its flags are parsed."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,58 +17,79 @@ from halfcheck.service.cli.options import pop_settings
 from halfcheck.service.cli.progress import progress_bar
 from halfcheck.service.gate.decision import require_comparable
 from halfcheck.service.outputs import staging
+from halfcheck.service.storage.records import Diagnosis
+
+_FILE_FLAGS = ("inputs", "reference", "preprocessor", "fixed", "reproducers", "save_inputs")
 
 
-def run(
-    process: Isolated | None,
-    server: str,
-    *,
-    model: Path,
-    inputs: tuple[Path, ...],
-    fixed: Path | None,
-    reproducers: Path | None,
-    timeout: int,
-    **flags: Any,
-) -> int:
-    """The exit status. The audit runs in `process`, or without one on `server`."""
-    settings = pop_settings(flags)
-    if "none" in settings.devices and len(set(settings.devices)) > 1:
-        raise click.UsageError("--device none cannot be combined with another device.")
-    gating = Gating(**flags)
-    options = AuditOptions(**dict(settings), inputs=list(inputs), fixed=fixed, reproducers=reproducers)
-    options = gating.policy.apply_to(options)
-    if options.precision == "bf16" and gating.policy.gate == "fixed":
-        raise click.UsageError("bf16 is not repaired, so there is no fixed model to judge.")
-    if gating.baseline:
-        require_comparable(gating.baseline, options.precision)
-    outputs = model_outputs("--fixed", fixed) | ({"--reproducers": reproducers} if reproducers else {})
-    check_outputs(outputs | gating.outputs, gating.inputs, model, inputs)
+@dataclass(frozen=True)
+class Request:
+    model: Path
+    options: AuditOptions
+    gating: Gating
+    server: str | None
+    timeout: int
 
-    if process:
-        report = _audit_here(process, model, options, timeout)
-    else:
-        report = _audit_there(server, model, options, timeout, gating)
-    return gating.conclude(report, model, fixed)
+    @classmethod
+    def of(cls, *, model: Path | str, server: str | None, timeout: int, **flags: Any) -> "Request":
+        """Refuses what can be refused before the audit. A `str` for a model is an address on the Hub."""
+        settings = pop_settings(flags)
+        if "none" in settings.devices and len(set(settings.devices)) > 1:
+            raise click.UsageError("--device none cannot be combined with another device.")
+        files = {name: flags.pop(name) for name in _FILE_FLAGS}
+        gating = Gating(**flags)
+        if gating.baseline:
+            require_comparable(gating.baseline, settings.precision)
+        outputs = model_outputs("--fixed", files["fixed"]) | gating.outputs
+        outputs |= {
+            f"--{name.replace('_', '-')}": files[name]
+            for name in ("reproducers", "save_inputs")
+            if files[name]
+        }
+
+        if isinstance(model, str):
+            model, settings = fetched(model, settings.pick), settings.model_copy(update={"pick": None})
+        if isinstance(files["reference"], str):
+            files["reference"] = fetched(files["reference"])
+        options = gating.policy.apply_to(AuditOptions(**dict(settings), **files))
+        models = [model, *filter(None, [options.reference])]
+        read = [*gating.inputs, *filter(None, [options.preprocessor])]
+        check_outputs(outputs, read, models, options.inputs, options.pick)
+        return cls(model, options, gating, server, timeout)
+
+    def run(self, process: Isolated | None, diagnosed: Callable[[Diagnosis], None] | None = None) -> Report:
+        """In `process`, or without one on the server."""
+        if process:
+            return self._run_here(process, diagnosed)
+        from halfcheck.service.client import audit_on_server
+
+        with progress_bar() as progress:
+            return audit_on_server(
+                self.server or "",
+                self.model,
+                self.options,
+                token=os.environ.get("HALFCHECK_TOKEN"),
+                policy=self.gating.policy.to_toml(),
+                progress=progress,
+                diagnosed=diagnosed,
+                timeout=self.timeout,
+            )
+
+    def _run_here(self, process: Isolated, diagnosed: Callable[[Diagnosis], None] | None) -> Report:
+        options, saved = self.options, process.folder / "report.json"
+        # The child writes into folders of ours, so it leaves nothing behind however it ends.
+        with ExitStack() as outputs:
+            fields = dict(options)
+            if options.fixed:
+                fields["fixed"] = outputs.enter_context(staging(options.fixed.parent)) / options.fixed.name
+            if options.reproducers:
+                fields["reproducers"] = outputs.enter_context(staging(options.reproducers))
+            request = {"model": self.model, "options": fields, "report": saved}
+            process.run(request, self.timeout, diagnosed and (lambda found: diagnosed(Diagnosis(**found))))
+        return Report.model_validate_json(saved.read_bytes())
 
 
-def _audit_here(process: Isolated, model: Path, options: AuditOptions, timeout: int) -> Report:
-    saved = process.folder / "report.json"
-    # The child writes only into folders of ours, so it leaves nothing behind however it ends.
-    with ExitStack() as outputs:
-        fields = dict(options)
-        if options.fixed:
-            fields["fixed"] = outputs.enter_context(staging(options.fixed.parent)) / options.fixed.name
-        if options.reproducers:
-            fields["reproducers"] = outputs.enter_context(staging(options.reproducers))
-        process.run({"model": model, "options": fields, "report": saved}, timeout)
-    return Report.model_validate_json(saved.read_bytes())
+def fetched(address: str, pick: str | None = None, *, everything: bool = False) -> Path:
+    from halfcheck.service.audit.models.hub import download
 
-
-def _audit_there(server: str, model: Path, options: AuditOptions, timeout: int, gating: Gating) -> Report:
-    from halfcheck.service.client import audit_on_server
-
-    token, policy = os.environ.get("HALFCHECK_TOKEN"), gating.policy.to_toml()
-    with progress_bar() as progress:
-        return audit_on_server(
-            server, model, options, token=token, policy=policy, progress=progress, timeout=timeout
-        )
+    return download(address, pick, everything=everything)

@@ -1,6 +1,7 @@
 """Reads the files that options name, and checks the ones to be written before any work starts."""
 
 import os
+import re
 import tempfile
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from halfcheck.service.audit.models.files import data_file
 from halfcheck.service.audit.report import Report
 
 STANDARD_OUTPUT = Path("-")
+_REPORT_START = re.compile(rb'\{\s*"schema_version": ?\d+,\s*"halfcheck_version"')
 _REPRODUCER_FILES = ("model.onnx", "inputs.npz", "expected.npz")
 
 
@@ -67,13 +69,17 @@ def model_outputs(option: str, path: Path | None) -> dict[str, Path]:
 def check_outputs(
     outputs: Mapping[str, Path],
     inputs: Sequence[Path] = (),
-    model: Path | None = None,
+    models: Sequence[Path] = (),
     samples: Sequence[Path] = (),
+    pick: str | None = None,
 ) -> None:
-    """Refuse outputs, keyed by their option, that cannot be written or would destroy something."""
-    inputs = [*inputs, *samples, *filter(None, [model])]
-    if model and any(path.is_file() for path in outputs.values()):
-        inputs += _files_behind(model, samples)
+    """Refuse outputs, keyed by their option, that cannot be written or would destroy something.
+
+    `pick` is for the first of `models`.
+    """
+    inputs = [*inputs, *samples, *models]
+    if models and any(path.is_file() for path in outputs.values()):
+        inputs += _files_behind(models, samples, pick)
     taken = {_identity(path): f"the input {path}" for path in inputs}
     # An input may itself be a reproducer, in a subfolder that this audit could write again.
     for path in inputs if "--reproducers" in outputs else ():
@@ -88,16 +94,24 @@ def check_outputs(
             _check_writable(option, path)
 
 
-def _files_behind(model: Path, samples: Sequence[Path]) -> list[Path]:
-    """External data, and the files of folders."""
-    from halfcheck.service.audit.inputs.readers import NAMED_FORMATS, TENSOR_FORMATS
-    from halfcheck.service.audit.models.files import files_in
+def _files_behind(models: Sequence[Path], samples: Sequence[Path], pick: str | None) -> list[Path]:
+    """External data, and the files of folders. An earlier audit's report among the samples may go."""
+    from halfcheck.service.audit.inputs.uploads import sample_files
     from halfcheck.service.audit.models.load import model_files
 
-    in_folders = (file for folder in samples if folder.is_dir() for file in files_in(folder))
-    sample_files = [file for file in in_folders if file.suffix.lower() in (*NAMED_FORMATS, *TENSOR_FORMATS)]
-    graph, external = model_files(model)
-    return [graph, *external.values(), *sample_files]
+    in_folders = (file for folder in samples if folder.is_dir() for file in sample_files(folder).values())
+    found = [file for file in in_folders if file and not _is_report(file)]
+    for model in models:
+        graph, external = model_files(model, pick if model is models[0] else None)
+        found += [graph, *external.values()]
+    return found
+
+
+def _is_report(file: Path) -> bool:
+    if file.suffix.lower() != ".json":
+        return False
+    with file.open("rb") as stream:
+        return bool(_REPORT_START.match(stream.read(200)))
 
 
 def _identity(path: Path) -> object:

@@ -18,4 +18,4 @@ def gate(report: Path, **gate_settings: Any) -> int:
 
     gating = Gating(**gate_settings)
     check_outputs(gating.outputs, [report, *gating.inputs])
-    return gating.conclude(read_report(report))
+    return int(not gating.conclude(read_report(report)).passed)

@@ -9,9 +9,10 @@ import click
 from halfcheck.service.audit.report import Report
 from halfcheck.service.cli.files import STANDARD_OUTPUT, find_policy, read_report, read_text
 from halfcheck.service.formats import block_list, junit, markdown, sarif
-from halfcheck.service.formats.terminal import print_report
+from halfcheck.service.formats.terminal import print_diagnosis, print_report
 from halfcheck.service.gate import GateResult, Policy, evaluate
 from halfcheck.service.outputs import write_files
+from halfcheck.service.storage.records import Diagnosis
 
 
 class Gating:
@@ -39,26 +40,42 @@ class Gating:
         self._formats = {name: path for name, path in formats.items() if path}
         self.outputs = {f"--{name.replace('_', '-')}": path for name, path in self._formats.items()}
         self._verbose = verbose
+        self._err = STANDARD_OUTPUT in self._formats.values()
+        self._lines_shown = 0
 
-    def conclude(self, report: Report, model_path: Path | None = None, fixed_path: Path | None = None) -> int:
+    def announce(self, diagnosis: Diagnosis) -> None:
+        """Say what is wrong while the repair goes on."""
+        with suppress(BrokenPipeError):
+            self._lines_shown = print_diagnosis(diagnosis.summary, diagnosis.findings, err=self._err)
+
+    def conclude(
+        self,
+        report: Report,
+        model_path: Path | None = None,
+        fixed_path: Path | None = None,
+        *,
+        quiet: bool = False,
+    ) -> GateResult:
         result = evaluate(report, self.policy, self.baseline)
         # A reader that stops early, as `head` does, must not change the exit status.
         with suppress(BrokenPipeError):
-            print_report(
-                report,
-                result,
-                verbose=self._verbose,
-                fixed_path=fixed_path,
-                policy_path=self._policy_path,
-                err=STANDARD_OUTPUT in self._formats.values(),
-            )
+            if not quiet:
+                print_report(
+                    report,
+                    result,
+                    verbose=self._verbose,
+                    fixed_path=fixed_path,
+                    policy_path=self._policy_path,
+                    err=self._err,
+                    lines_shown=self._lines_shown,
+                )
         contents = {
             path: _render(name, report, result, model_path).encode() for name, path in self._formats.items()
         }
         with suppress(BrokenPipeError):
             click.echo(contents.pop(STANDARD_OUTPUT, b""), nl=False)
         write_files(contents)
-        return 0 if result.passed else 1
+        return result
 
 
 def _render(name: str, report: Report, result: GateResult, model_path: Path | None) -> str:

@@ -29,6 +29,16 @@ FORMATS = {
 _LONGEST_WAIT_S = 2_000_000  # poll() counts milliseconds in 32 bits
 
 
+class _Model(click.Path):
+    """A path that exists; or an address on the Hugging Face Hub, which stays a `str`."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if str(value).startswith("hf://") else super().convert(value, param, ctx)
+
+
+MODEL = _Model(exists=True, path_type=Path)
+
+
 def _positive(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
     if value is not None and not 0 < value < math.inf:
         raise click.BadParameter(f"{value:g} is not a finite number above 0.")

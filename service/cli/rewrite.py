@@ -37,7 +37,7 @@ def rewrite(model: Path, rewrites: str, output: Path, timeout: int) -> None:
     rules = split_names(rewrites)
     if not rules:
         raise click.UsageError("--rewrites needs the name of a rule; --list shows them.")
-    check_outputs(model_outputs("--output", output), model=model)
+    check_outputs(model_outputs("--output", output), models=[model])
     with isolated("rewrite") as process, staging(output.parent) as folder:
         request = {"model": model, "rules": rules, "output": folder / output.name}
         results = [Rewrite.model_validate(each) for each in process.run(request, timeout)]

@@ -8,6 +8,7 @@ from halfcheck.service.audit.report.figures import count
 from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.report.repair import Rewrite
 from halfcheck.service.audit.report.runs import Run
+from halfcheck.service.formats.behaviour import Remark, reference_remarks, step_remarks, task_remarks
 from halfcheck.service.formats.confidence import SELF_COMPARED, Standing, qualified, verdict_confidence
 from halfcheck.service.formats.wording import (
     audit_facts,
@@ -16,6 +17,7 @@ from halfcheck.service.formats.wording import (
     describe_price,
     describe_tradeoff,
     evidence_of,
+    precision_of,
     printable,
     result_of,
 )
@@ -23,7 +25,7 @@ from halfcheck.service.gate import GateCheck, GateResult
 
 # A comment holds 65,536 characters.
 _MOST_ITEMS = 12
-_MOST_CHARACTERS = 7_000
+_MOST_CHARACTERS = 5_000
 _RUNS_HEADER = "| Graph | Device | Relative L2 error | Unintended CPU fallbacks | Evidence |\n|-|-|-|-|-|\n"
 _PLAIN_WORD = re.compile(r"\(?([^\W_]+([-'][^\W_]+)*|-?[\d.,]+(e[-+]?\d+|x|%)?)\)?[.,:;]?")
 
@@ -56,8 +58,14 @@ def render(report: Report, result: GateResult) -> str:
         *_section("Risks", findings["warning"]),
         *_section(
             "Runs",
-            [_run(run) for run in report.runs if run.precision == report.precision],
+            [_run(run, report) for run in report.runs if run.precision == report.precision],
             _RUNS_HEADER,
+        ),
+        *_section("In the task's terms", _remarks(task_remarks(report))),
+        *_section("Steps", _remarks(step_remarks(report))),
+        *_section(
+            f"Against {_code(report.reference.name)}" if report.reference else "",
+            _remarks(reference_remarks(report)),
         ),
         *_section("Changes", [_change(each) for each in report.rewrites if each.status == "kept"]),
         *_section(
@@ -69,7 +77,7 @@ def render(report: Report, result: GateResult) -> str:
     if fixed := report.fixed:
         state = qualified("verified", fixed.confidence) if fixed.verified else "NOT verified"
         price = describe_price(fixed.price) if fixed.price else ""
-        blocks.append(f"**Fixed model {state}:** {describe_fixed(fixed, report.precision)} {price}".strip())
+        blocks.append(f"**Fixed model {state}:** {describe_fixed(fixed, report)} {price}".strip())
     blocks += map(_text, describe_latencies(report))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -78,6 +86,10 @@ def _confidence(standing: Standing, domain: Sequence[str]) -> list[str]:
     doubts = [f"{_text(each.reason)} **To raise it:** {_text(each.remedy)}" for each in standing.doubts]
     covered = [f"Domain: {'; '.join(domain)}."] if domain and standing.proofs else []
     return [*doubts, *map(_text, [*standing.proof_sentences(), *covered, *standing.gap_sentences()[:3]])]
+
+
+def _remarks(remarks: list[Remark]) -> list[str]:
+    return ["\n  - ".join([f"- {_text(first)}", *map(_code, rest)]) for first, *rest in remarks]
 
 
 def _change(rewrite: Rewrite) -> str:
@@ -109,11 +121,11 @@ def _check(check: GateCheck) -> str:
     return f"**{check.status}** {_code(check.name)}: {_text(check.excuse or check.message)}"
 
 
-def _run(run: Run) -> str:
+def _run(run: Run, report: Report) -> str:
     fallbacks = sum(each.fallback == "unintended" for each in run.placement)
     cells = [
         run.graph,
-        f"{_text(run.device)} {run.precision}",
+        f"{_text(run.device)} {precision_of(run, report)}",
         result_of(run),
         str(fallbacks) if run.placement_summary else "-",
         _text(evidence_of(run)),

@@ -5,6 +5,7 @@ import os
 import shutil
 import textwrap
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from halfcheck.service.audit.report.figures import count
 from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.report.placement import NodePlacement
 from halfcheck.service.audit.report.runs import Run
+from halfcheck.service.formats.behaviour import Remark, reference_remarks, step_remarks, task_remarks
 from halfcheck.service.formats.confidence import SELF_COMPARED, Standing, qualified, verdict_confidence
 from halfcheck.service.formats.wording import (
     audit_facts,
@@ -25,6 +27,7 @@ from halfcheck.service.formats.wording import (
     evidence_of,
     figure,
     first_of,
+    precision_of,
     printable,
     result_of,
 )
@@ -32,6 +35,7 @@ from halfcheck.service.gate import GateResult
 
 SCREEN_LINES = 40
 WIDTH = 100
+_OUTPUTS_SHOWN = 4
 _GOOD, _BAD, _RISKY, _WEAK = "green", "red", "yellow", "magenta"
 _VERDICT_COLOURS = {"safe": _GOOD, "repaired": _RISKY, "unsafe": _BAD}
 _SEVERITY_COLOURS = {"error": _BAD, "warning": _RISKY, "info": None}
@@ -66,10 +70,31 @@ def print_report(
     fixed_path: Path | None = None,
     policy_path: Path | None = None,
     err: bool = False,
+    lines_shown: int = 0,
 ) -> None:
-    """Print the summary, in colour on a terminal. `fixed_path` is where the fixed model was asked for."""
-    width = max(40, min(WIDTH, shutil.get_terminal_size((WIDTH, SCREEN_LINES)).columns))
-    lines = _Summary(report, gate, verbose, fixed_path, policy_path, width).lines()
+    """Print the summary, in colour on a terminal.
+
+    `fixed_path` is where the fixed model was asked for. `lines_shown` of the screen are taken already.
+    """
+    _print(_Summary(report, gate, verbose, fixed_path, policy_path, _width()).lines(lines_shown), err)
+
+
+def print_diagnosis(summary: str, findings: Sequence[Finding], *, err: bool = False) -> int:
+    """Print what is known before the repair, and return how many lines that took."""
+    causes = [each.node for each in findings if each.severity == "error"]
+    where = f" It begins at {first_of(causes)}." if causes else ""
+    lines = textwrap.wrap(
+        printable(f"So far: {summary}{where}"), _width(), break_long_words=False, break_on_hyphens=False
+    )
+    _print(lines, err)
+    return len(lines)
+
+
+def _width() -> int:
+    return max(40, min(WIDTH, shutil.get_terminal_size((WIDTH, SCREEN_LINES)).columns))
+
+
+def _print(lines: list[str], err: bool) -> None:
     click.echo("\n".join(lines), err=err, color=False if os.environ.get("NO_COLOR") else None)
 
 
@@ -82,7 +107,7 @@ class _Summary:
     policy_path: Path | None
     width: int
 
-    def lines(self) -> list[str]:
+    def lines(self, taken: int) -> list[str]:
         report = self.report
         errors, warnings, infos = (
             _Section(
@@ -107,22 +132,29 @@ class _Summary:
         points = [self.wrap(describe_tradeoff(each, report.precision), 2, 4) for each in report.tradeoffs]
         tradeoffs = _Section("No repair holds. The best for each cost (simulated)", points, "point")
 
-        sections = [errors, warnings, infos, confidence, runs, placement, changes, tradeoffs]
-        sections += [refusals, stress, notes, checks]
+        tasks = _Section("In the task's terms", self.remarks(task_remarks(report)), "line")
+        steps = _Section("Steps", self.remarks(step_remarks(report)), "run")
+        title = f"Against {printable(report.reference.name)}" if report.reference else ""
+        source = _Section(title, self.remarks(reference_remarks(report)), "line")
+
+        sections = [errors, warnings, infos, confidence, source, runs, tasks, steps, placement, changes]
+        sections += [tradeoffs, refusals, stress, notes, checks]
         if not self.verbose:
             sections = [each for each in sections if not any(each is it for it in (infos, refusals, stress))]
         head, tail = self.head(), self.tail()
-        spare = SCREEN_LINES - self.height(head + tail) - sum(bool(each.entries) for each in sections)
+        spare = SCREEN_LINES - taken - self.height(head + tail) - sum(bool(each.entries) for each in sections)
 
         # In order of what a reader needs: (section, how many entries, whole or only the heading).
         everything = max(len(each.entries) for each in sections)
         wishes = [
             *[(errors, 1, True), (confidence, 1, True), (runs, 7, False), (checks, 2, True)],
             *[(errors, 5, False), (confidence, 3, True), (tradeoffs, 4, True), (notes, 1, True)],
+            *[(source, 3, True), (steps, 2, False), (tasks, 2, True), (steps, 1, True)],
             *[(placement, 2, False), (changes, 2, False), (warnings, 1, False), (errors, 3, True)],
             *[(errors, everything, False), (errors, everything, True), (placement, 4, True)],
             *[(changes, 4, False), (warnings, 3, False), (warnings, 2, True), (runs, everything, True)],
             *[(checks, 5, True), (confidence, 5, True), (notes, 3, True), (changes, 3, True)],
+            *[(steps, 2, True), (tasks, 4, True)],
         ]
         if self.verbose:
             wishes = [(each, everything, True) for each in sections]
@@ -139,7 +171,8 @@ class _Summary:
         return [*head, *[line for block in blocks for line in (*gap, *block)][len(gap) :], *tail]
 
     def height(self, lines: list[str]) -> int:
-        return sum(math.ceil(len(click.unstyle(line)) / self.width) or 1 for line in lines)
+        rows = (row for line in lines for row in click.unstyle(line).split("\n"))
+        return sum(math.ceil(len(row) / self.width) or 1 for row in rows)
 
     def wrap(self, text: str, indent: int = 4, hang: int | None = None) -> list[str]:
         return textwrap.wrap(
@@ -157,7 +190,7 @@ class _Summary:
 
     def head(self) -> list[str]:
         report, model = self.report, self.report.model
-        facts = [count(model.node_count, "node"), f"stored in {model.stored_precision}"]
+        facts = [count(model.node_count, "node"), f"stored in {model.stored_as or model.stored_precision}"]
         facts += [f"tolerance {report.tolerance:g}", f"audited in {report.duration_s:.1f} s"]
         confidence = verdict_confidence(report)
         colour = _WEAK if confidence == "weak" else _VERDICT_COLOURS[report.verdict]
@@ -198,9 +231,7 @@ class _Summary:
             state, colour = ("verified", _GOOD) if fixed.verified else ("NOT verified", _BAD)
             if fixed.verified and fixed.confidence == "weak":
                 state, colour = qualified(state, "weak"), _WEAK
-            lines = self.labelled(
-                f"Fixed model {state}:", colour, describe_fixed(fixed, self.report.precision)
-            )
+            lines = self.labelled(f"Fixed model {state}:", colour, describe_fixed(fixed, self.report))
             prices = [describe_price(fixed.price)] if fixed.price else []
             lines += [
                 line for each in prices + describe_latencies(self.report) for line in self.wrap(each, 2)
@@ -220,6 +251,13 @@ class _Summary:
         elif fixed and fixed.verified and not fixed.written:
             lines.append("  To save it, audit with --fixed OUT.onnx")
         return lines
+
+    def remarks(self, remarks: list[Remark]) -> list[Entry]:
+        """A sentence counts as the heading, so that it is never cut."""
+        return [
+            ["\n".join(self.wrap(first, 2, 4)), *(line for each in rest for line in self.wrap(each))]
+            for first, *rest in remarks
+        ]
 
     def confidence(self, standing: Standing) -> list[Entry]:
         entries = [
@@ -256,22 +294,35 @@ class _Summary:
             # A prediction with no numbers stands under the placement.
             if run.evidence == "predicted" and run.passed is None and not self.verbose:
                 continue
-            rows.setdefault((run.device, run.precision, evidence_of(run)), {})[run.graph] = run
-        entries = [[f"  {'device':<17}{'original':<14}{'rewritten':<14}evidence"]]
+            rows.setdefault((run.device, precision_of(run, self.report), evidence_of(run)), {})[run.graph] = (
+                run
+            )
+        entries = [[f"  {'device':<21}{'original':<14}{'rewritten':<14}evidence"]]
         for (device, precision, evidence), pair in rows.items():
             cells = "".join(self.cell(pair.get(graph)) for graph in ("original", "rewritten"))
-            entry = [f"  {printable(f'{device} {precision}'):<17}{cells}{printable(evidence)}"]
+            entry = [f"  {printable(f'{device} {precision}'):<21}{cells}{printable(evidence)}"]
             notes = [run.note for run in pair.values() if run.note and (self.verbose or run.passed is None)]
             entry += [line for note in dict.fromkeys(notes) for line in self.wrap(note)]
             if self.verbose:
-                entry += [
-                    f"    {run.graph} {printable(output.name)}: {figure(output.relative_l2)}, worst row "
-                    f"{figure(output.worst_row)}, {output.new_non_finite:,} new non-finite values"
-                    for run in pair.values()
-                    for output in run.outputs
-                ]
+                entry += [line for run in pair.values() for line in self.outputs(run)]
             entries.append(entry)
         return entries
+
+    @staticmethod
+    def outputs(run: Run) -> list[str]:
+        """A decoder's cache has dozens, so those that pass share a line."""
+        folded = [output for output in run.outputs[_OUTPUTS_SHOWN:] if output.passed]
+        lines = [
+            f"    {run.graph} {printable(output.name)}: {figure(output.relative_l2)}, worst row "
+            f"{figure(output.worst_row)}, {output.new_non_finite:,} new non-finite values"
+            + (f"; {printable(output.failure)}" if output.failure else "")
+            for output in run.outputs
+            if output not in folded
+        ]
+        if folded:
+            worst = figure(max(output.relative_l2 for output in folded))
+            lines.append(f"    {run.graph}, {count(len(folded), 'more output')}: at most {worst}")
+        return lines
 
     @staticmethod
     def cell(run: Run | None) -> str:

@@ -38,10 +38,21 @@ def result_of(run: Run | StressResult) -> str:
     return f"{figure(run.error)} {'ok' if run.passed else 'FAIL'}"
 
 
-def describe_fixed(fixed: FixedModel, precision: str) -> str:
+def precision_of(run: Run, report: Report) -> str:
+    """A quantised file, or one that is judged against its source, runs in its own formats."""
+    as_stored = (report.model.quantised or report.reference) and run.precision == report.precision
+    return "as stored" if as_stored else run.precision
+
+
+def describe_fixed(fixed: FixedModel, report: Report) -> str:
     parts = [f"error {figure(fixed.error)} (simulated)"]
+    if report.model.quantised:
+        share = f"{fixed.quantised_matmul_count:,} of {fixed.matmul_count:,}"
+        return f"{parts[0]}, {share} MatMul/Conv still quantised."
     if fixed.matmul_count:
-        parts.append(f"{fixed.fp16_matmul_count:,} of {fixed.matmul_count:,} MatMul/Conv in {precision}")
+        parts.append(
+            f"{fixed.fp16_matmul_count:,} of {fixed.matmul_count:,} MatMul/Conv in {report.precision}"
+        )
     parts.append(f"{figures.count(len(fixed.fp32_nodes), 'node')} in fp32")
     return ", ".join(parts) + "."
 

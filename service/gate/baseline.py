@@ -26,6 +26,7 @@ class Baseline:
             if not outcome.held and outcome.badness is not None
             for key in _keys(outcome, outcome.device)
         }
+        self._has_worst_only = bool(self._failures) and not any(run.samples for run in baseline.runs)
         self._overflowed = _overflowed(report), _overflowed(baseline)
         # A sample is known by its values, or failing that by its name.
         by_digest = {sample.digest: sample.name for sample in baseline.samples if sample.digest}
@@ -57,8 +58,7 @@ class Baseline:
         return None
 
     def notes(self, found: Sequence[Outcome]) -> list[str]:
-        failed_outputs = [each for each in self._failures.values() if each.subject == "output"]
-        if any(each.samples for each in found) and any(not each.samples for each in failed_outputs):
+        if self._has_worst_only and any(each.samples for each in found):
             return [
                 "The baseline has no figures for single samples, so only the worst was compared; renew it."
             ]

@@ -22,7 +22,7 @@ def evaluate(report: Report, policy: Policy, baseline: Report | None = None) -> 
     Raises `UnusableInputError` when the policy or the baseline does not fit the report.
     """
     outputs = [port.name for port in report.model.outputs]
-    if unknown := [name for name in policy.output_tolerances if name not in outputs]:
+    if unknown := [name for name in (*policy.output_tolerances, *policy.outputs) if name not in outputs]:
         raise UnusableInputError(
             f"The policy names the output {unknown[0]!r}, but the model's outputs are {', '.join(outputs)}."
         )

@@ -1,8 +1,10 @@
 """Holds one report against each demand of a policy, before waivers and the baseline have their say."""
 
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from typing import get_args
 
 from halfcheck.service.audit.report import Report
@@ -14,10 +16,12 @@ from halfcheck.service.audit.report.repair import FixedModel
 from halfcheck.service.audit.report.runs import OutputMetrics, Run
 from halfcheck.service.gate.policy import Policy, matches
 from halfcheck.service.gate.result import Subject
+from halfcheck.service.gate.tasks import FIGURES
 
 Badness = Mapping[str, float]
 """Figures that grow as a failure gets worse."""
 
+_ANY_FINITE_ERROR = sys.float_info.max
 _OUTPUT_BADNESS = (
     "relative_l2",
     "finite_l2",
@@ -60,6 +64,7 @@ def outcomes(report: Report, policy: Policy) -> list[Outcome]:
         found += _outputs(report, policy, runs, [])
     return [
         *found,
+        *_task_figures(policy, runs),
         *_confidence(report, policy),
         *_devices(policy, runs),
         *_headroom(report, policy, graph),
@@ -77,6 +82,16 @@ def finding_name(finding: Finding) -> str:
 
 
 def _tolerance(report: Report, policy: Policy, output: OutputMetrics) -> float:
+    if by_figures := [name for name, demands in policy.outputs.items() if not demands.judge_l2]:
+        read = [
+            name
+            for run in report.runs
+            for task in run.tasks
+            if task.output in by_figures
+            for name in task.also_reads
+        ]
+        if output.name in (*by_figures, *read):
+            return _ANY_FINITE_ERROR
     if output.name in policy.output_tolerances:
         return policy.output_tolerances[output.name]
     if policy.tolerance is None:
@@ -104,6 +119,8 @@ def _describe(report: Report, output: OutputMetrics, tolerance: float) -> str:
         return f"Its shape is {output.shape}, and {output.reference_shape} in fp32."
     if output.new_non_finite:
         return f"It has {output.new_non_finite:,} infinite or NaN values that fp32 does not."
+    if tolerance == _ANY_FINITE_ERROR and _holds(report, output, tolerance):
+        return f"Its error is {output.relative_l2:.3g}, which the policy does not judge."
     row_bound = tolerance * report.worst_row_factor
     if output.relative_l2 <= tolerance and (output.worst_row or 0) > row_bound:
         return f"Its worst row has an error of {output.worst_row:.3g}; the bound is {row_bound:g}."
@@ -169,6 +186,34 @@ def _outputs(report: Report, policy: Policy, runs: list[Run], findings: list[Out
                 measured=run.evidence == "measured",
                 causes=tuple(finding for finding in findings if diagnosed and finding.device in devices),
             )
+
+
+def _task_figures(policy: Policy, runs: list[Run]) -> Iterator[Outcome]:
+    limits = [
+        (output, key, limit) for output, each in policy.outputs.items() for key, limit in each.limits.items()
+    ]
+    for run, (output, key, limit) in product([run for run in runs if run.outputs], limits):
+        figure = FIGURES[key]
+        name = f"{figure.title} of {output} on {run.device}"
+        value = next((getattr(task, figure.field) for task in run.tasks if task.output == output), None)
+        if value is None:
+            yield Outcome(
+                "output",
+                name,
+                False,
+                f"It was not measured; audit with this policy, on samples that give {figure.kind}.",
+            )
+            continue
+        yield Outcome(
+            "output",
+            name,
+            value >= limit if key.startswith("min_") else value <= limit,
+            f"It is {value:.6g}; the limit is {limit:g}. ({run.evidence})",
+            device=run.device,
+            badness={key: figure.badness(value)},
+            output=f"{key} of {output}",
+            measured=run.evidence == "measured",
+        )
 
 
 def _error_findings(report: Report, policy: Policy, runs: list[Run]) -> list[Outcome]:

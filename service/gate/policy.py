@@ -11,10 +11,13 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.options import AuditSettings
 from halfcheck.service.audit.report.confidence import Confidence
+from halfcheck.service.audit.report.tasks import OutputKind
+from halfcheck.service.gate.tasks import FIGURES
 
 Settings = TypeVar("Settings", bound=AuditSettings)
 # Strict, or `tolerance = true` would be read as 1.
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+Share = Annotated[float, Field(ge=0, le=1, strict=True)]
 Pattern = Annotated[str, StringConstraints(min_length=1)]
 
 
@@ -53,6 +56,36 @@ class Waiver(_Table):
         return self.kind in (None, kind) and matches(self.node, node)
 
 
+class OutputDemands(_Table):
+    kind: OutputKind | None = None
+    """What the output is. A limit implies it."""
+    min_top1_agreement: Share | None = None
+    min_top5_agreement: Share | None = None
+    max_kl_divergence: Limit | None = None
+    min_lowest_cosine: Share | None = None
+    min_rank_agreement: Share | None = None
+    min_matched_detections: Share | None = None
+    min_snr_db: Annotated[float, Field(allow_inf_nan=False, strict=True)] | None = None
+    judge_l2: bool = True
+    """False holds the output to its limits in place of the tolerance."""
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return self.model_dump(include=set(FIGURES), exclude_none=True)
+
+    @property
+    def kinds(self) -> list[OutputKind]:
+        return sorted({FIGURES[key].kind for key in self.limits}.union([self.kind] if self.kind else []))
+
+    @model_validator(mode="after")
+    def _is_coherent(self) -> Self:
+        if len(self.kinds) > 1:
+            raise ValueError(f"an output has one kind, and these keys are for {' and '.join(self.kinds)}")
+        if not self.judge_l2 and not self.limits:
+            raise ValueError("judge_l2 = false needs a limit to judge in its place")
+        return self
+
+
 class Policy(_Table):
     gate: Literal["original", "fixed"] = "original"
     """The model to judge."""
@@ -60,6 +93,8 @@ class Policy(_Table):
     """Largest relative L2 error of an output. Without it, the audit's tolerance holds."""
     output_tolerances: dict[str, Limit] = {}
     """Tolerances of single outputs, by name."""
+    outputs: dict[str, OutputDemands] = {}
+    """Limits on single outputs in the terms of their task, by name."""
     min_confidence: Confidence = "weak"
     """The least confidence that the judged model must have."""
     min_headroom: Limit | None = None
@@ -119,6 +154,8 @@ class Policy(_Table):
             update={
                 "tolerance": self.tolerance or settings.tolerance,
                 "output_tolerances": settings.output_tolerances | self.output_tolerances,
+                "output_kinds": settings.output_kinds
+                | {name: kind for name, each in self.outputs.items() for kind in each.kinds},
                 "devices": devices,
             }
         )

@@ -2,13 +2,14 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.models.choice import choose_model, is_model_name
 
-ROLES = ("model", "inputs")
+ROLES = ("model", "inputs", "reference", "preprocessor")
 """What a file is to an audit. Each is a field of the form."""
 APART = "/./"
 """In a sample's name, what comes before this only says which files lay in one folder."""
@@ -39,28 +40,39 @@ def safe_sample_name(name: str) -> str:
     return APART.join(map(safe_name, name.split(APART, 1)))
 
 
-def check_layout(model: Sequence[str], inputs: Sequence[str]) -> None:
-    """Refuse names that cannot all exist on a disk."""
-    for name, count in Counter(model).items():
-        if count > 1:
-            raise UnusableInputError(f"Two of the model's files are both named {name!r}.")
-    for names in (model, inputs):
-        places = {_place(name) for name in names}
+def check_layout(names: Mapping[str, Sequence[str]]) -> None:
+    """Refuse names, keyed by their role, that cannot all exist on a disk."""
+    for role, given in names.items():
+        for name, count in Counter(given).items():
+            if count > 1 and role != "inputs":
+                raise UnusableInputError(f"Two of the {role}'s files are both named {name!r}.")
+        places = {_place(name) for name in given}
         folders = {(group, folder) for group, path in places for folder in path.parents}
         if clashes := folders & places:
             raise UnusableInputError(f"{str(min(clashes)[1])!r} names both a file and a folder.")
 
 
-def main_file(model: Sequence[str]) -> str:
-    """Which of a model's files holds the graph. The others are its external data."""
-    if not model:
+def main_file(names: Sequence[str], pick: str | None = None) -> str:
+    """Which of a model's files holds the graph, or the zip with it."""
+    if not names:
         raise UnusableInputError("No model was sent; add a `model` file, as in curl -F model=@model.onnx.")
-    graphs = [name for name in model if name.lower().endswith((".onnx", ".zip"))]
-    if len(graphs) > 1:
-        raise UnusableInputError(
-            f"An audit takes one model, but both {graphs[0]!r} and {graphs[1]!r} were sent."
-        )
-    return graphs[0] if graphs else model[0]
+    if graphs := [name for name in names if is_model_name(name)]:
+        return choose_model(graphs, pick, "The upload")
+    return next((name for name in names if _is_zip(name)), names[0])
+
+
+def place_model(names: Sequence[str], folder: Path) -> Path:
+    """What to audit, where the graph is named first. As a folder, the files around it are used or named."""
+    return folder if names[1:] and is_model_name(names[0]) else folder / names[0]
+
+
+def lying_beside(names: Sequence[str]) -> Sequence[str]:
+    """Files that came with a zipped model. It needs none of them, so they can only be samples."""
+    return names[1:] if _is_zip(names[0]) else ()
+
+
+def _is_zip(name: str) -> bool:
+    return name.lower().endswith(".zip")
 
 
 def place_inputs(names: Sequence[str], folder: Path) -> tuple[list[Path], list[Path]]:

@@ -8,12 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 from halfcheck.service.audit import AuditOptions, CannotRunError, HalfcheckError
 from halfcheck.service.jobs.backend import Backend
-from halfcheck.service.jobs.files import place_inputs
+from halfcheck.service.jobs.files import ROLES, place_inputs, place_model
 from halfcheck.service.jobs.queue import Attempt, Job
 from halfcheck.service.jobs.supervisor import InterruptedAttemptError, run_for_worker
 from halfcheck.service.storage.audits import REPORT_FILE, results_prefix
@@ -104,11 +105,11 @@ class Runner:
 
     def _fetch(self, job: Job, folder: Path) -> dict[str, Any]:
         """Lay the files out under their own names, and return the child's request."""
-        model, samples = job.files["model"], job.files["inputs"]
-        # The model has a folder to itself, because its external data may name any file in that folder.
-        model_files = [folder / "model" / file.name for file in model]
-        input_files, inputs = place_inputs([file.name for file in samples], folder / "inputs")
-        for file, path in zip([*model, *samples], [*model_files, *input_files], strict=True):
+        names = {role: [file.name for file in files] for role, files in job.files.items()}
+        # Each role has a folder to itself, because a model's external data may name any file in its folder.
+        paths = {role: [folder / role / name for name in each] for role, each in names.items()}
+        paths["inputs"], inputs = place_inputs(names["inputs"], folder / "inputs")
+        for file, path in zip(chain(*job.files.values()), chain(*paths.values()), strict=True):
             self._watch(*self._step)
             if not self._backend.blobs.exists(upload_key(file.sha256)):
                 raise CannotRunError(
@@ -120,14 +121,16 @@ class Runner:
         options = AuditOptions(
             **job.settings.model_dump(),
             inputs=inputs,
+            reference=next(iter(paths["reference"]), None),
+            preprocessor=_only(paths["preprocessor"], folder / "preprocessor"),
             fixed=results / "fixed" / job.fixed_name if job.fixed_name else None,
             reproducers=results / "reproducers",
         )
         return {
-            "model": str(model_files[0]),
+            "model": place_model(names["model"], folder / "model"),
             "options": options.model_dump(mode="json"),
             "policy": job.policy,
-            "report": str(results / REPORT_FILE),
+            "report": results / REPORT_FILE,
         }
 
     def _store(self, folder: Path) -> list[dict[str, Any]]:
@@ -177,4 +180,9 @@ class Runner:
     def _without_paths(self, sentence: str) -> str:
         """Name files as their owner does, not by where the worker put them."""
         folder = re.escape(f"{self._backend.scratch.path}{os.sep}")
-        return re.sub(folder + r"job\w+[/\\](model[/\\]|inputs[/\\]\d+[/\\])?", "", sentence)
+        return re.sub(rf"{folder}job\w+[/\\]((inputs[/\\]\d+|{'|'.join(ROLES)})[/\\])?", "", sentence)
+
+
+def _only(paths: list[Path], folder: Path) -> Path | None:
+    """The one file, which may be a zip, or else the folder of several."""
+    return folder if paths[1:] else next(iter(paths), None)

@@ -17,6 +17,7 @@ from halfcheck.service.jobs.files import (
     ROLES,
     NamedUpload,
     check_layout,
+    lying_beside,
     main_file,
     safe_name,
     safe_sample_name,
@@ -53,13 +54,17 @@ def submit(
     """Store the files, keyed by their role, and queue the audit. Once this returns, it survives any crash."""
     policy = policy or Policy()
     settings = policy.apply_to(settings or AuditSettings())
-    parts = _checked({role: files.get(role, ()) for role in ROLES})
+    parts = _checked({role: files.get(role, ()) for role in ROLES}, settings.pick)
     fixed_name = _name_fixed_model(parts["model"][0].name, fixed_name, settings)
     check_settings(settings, wants_fixed_model=fixed_name is not None)
     queue = _choose_queue(settings, backend.workers.running())
     backend.queue.check_room()
     # The external data of a tensor with no elements is rightly empty, and the audit may skip a sample.
-    needed = [parts["model"][0], *(parts["inputs"] if len(parts["inputs"]) == 1 else ())]
+    needed = [
+        parts["model"][0],
+        *parts["reference"][:1],
+        *(parts["inputs"] if len(parts["inputs"]) == 1 else ()),
+    ]
     for part in chain(*parts.values()):
         if not _size(backend, part) and part in needed:
             raise UnusableInputError(f"{part.name} is empty.")
@@ -102,7 +107,7 @@ def _choose_queue(settings: AuditSettings, running: list[WorkerRow]) -> str:
     return CPU_QUEUE
 
 
-def _checked(files: Mapping[str, Sequence[Part]]) -> dict[str, list[Part]]:
+def _checked(files: Mapping[str, Sequence[Part]], pick: str | None) -> dict[str, list[Part]]:
     """With safe names, and with the model's graph first."""
     parts = {
         role: [
@@ -112,9 +117,13 @@ def _checked(files: Mapping[str, Sequence[Part]]) -> dict[str, list[Part]]:
         for role, each in files.items()
     }
     names = {role: [part.name for part in each] for role, each in parts.items()}
-    check_layout(names["model"], names["inputs"])
-    graph = main_file(names["model"])
-    parts["model"].sort(key=lambda part: part.name != graph)
+    check_layout(names)
+    for role in ("model", "reference") if parts["reference"] else ("model",):
+        graph = main_file(names[role], pick if role == "model" else None)
+        parts[role].sort(key=lambda part: part.name != graph)
+    beside = lying_beside([part.name for part in parts["model"]])
+    parts["inputs"] += [part for part in parts["model"] if part.name in beside]
+    parts["model"] = [part for part in parts["model"] if part.name not in beside]
     return parts
 
 

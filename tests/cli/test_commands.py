@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -106,3 +107,21 @@ def test_every_option_is_documented():
     for name in set(cli.COMMANDS) - {"serve", "worker"}:
         for option in cli.halfcheck.get_command(None, name).params:
             assert not isinstance(option, click.Option) or option.opts[-1] in manual
+
+
+def test_reports_can_be_written_among_the_samples_again_and_again(halfcheck, example):
+    Path("d").mkdir()
+    shutil.copy(example[1], "d")
+    command = [
+        "audit",
+        example[0],
+        "--inputs=d",
+        "--json=d/report.json",
+        "--html=d/r.html",
+        "--reproducers=d/r",
+    ]
+    reports = []
+    for _ in range(2):
+        assert halfcheck(*command, "--rewrites=none").returncode == 1
+        reports.append(json.loads(Path("d/report.json").read_text()))
+    assert all(reports[0][field] == reports[1][field] for field in ("samples", "confidence", "doubts"))

@@ -4,6 +4,7 @@ import pytest
 
 from halfcheck.service.audit import Report, UnusableInputError
 from halfcheck.service.audit.report.confidence import Doubt
+from halfcheck.service.audit.report.tasks import TaskFigures
 from halfcheck.service.gate import Policy, evaluate
 from tests.gate.reports import by_sample, finding, fixed, output, overflowing, repaired, report, run, tensor
 
@@ -283,3 +284,34 @@ def test_unknown_placement_is_not_an_absence_of_fallbacks():
     assert not passes(unplaced, unplaced, allowed_fallbacks=[])
     one_unplaced = report(run(0.001), run(0.001, device="webgpu", on_cpu={}), run(0.001, device="cuda"))
     assert not passes(one_unplaced, allowed_fallbacks=[])
+
+
+def detector(error, matched):
+    task = TaskFigures(
+        output="y", kind="boxes", guessed=True, also_reads=["z"], count=9, matched_detections=matched
+    )
+    findings = [finding("a", effect=error)] if error > 0.01 else []
+    return report(run(output(error), output(error, "z"), tasks=[task]), findings=findings)
+
+
+@pytest.mark.parametrize(
+    ("judged", "judge_l2", "expected"),
+    [
+        (detector(0.001, 1.0), True, True),
+        (detector(0.001, 0.9), True, False),
+        (detector(0.05, 1.0), True, False),
+        (detector(0.05, 1.0), False, True),
+        (detector(0.05, 0.9), False, False),
+        (detector(math.inf, 1.0), False, False),
+        (detector(0.001, None), True, False),
+        (report(run(0.001)), False, False),
+    ],
+)
+def test_an_output_is_held_to_its_tasks_figure_beside_or_in_place_of_its_error(judged, judge_l2, expected):
+    assert passes(judged, outputs={"y": {"min_matched_detections": 0.99, "judge_l2": judge_l2}}) is expected
+
+
+def test_a_tasks_figure_is_known_from_the_baseline_until_it_gets_worse():
+    limits = {"y": {"min_matched_detections": 0.99}}
+    assert passes(detector(0.001, 0.9), detector(0.001, 0.9), outputs=limits)
+    assert not passes(detector(0.001, 0.85), detector(0.001, 0.9), outputs=limits)

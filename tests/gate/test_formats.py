@@ -8,7 +8,11 @@ import pytest
 from markdown_it import MarkdownIt
 
 from halfcheck.service.audit.report.confidence import Doubt, Proof, ProofGap
+from halfcheck.service.audit.report.reference import AgainstReference, CurvePoint, Matched
 from halfcheck.service.audit.report.repair import Price, Rewrite, Tradeoff
+from halfcheck.service.audit.report.runs import SampleResult
+from halfcheck.service.audit.report.steps import Divergence, StepError, StepsResult
+from halfcheck.service.audit.report.tasks import TaskFigures
 from halfcheck.service.formats import block_list, junit, markdown, sarif
 from halfcheck.service.formats.terminal import print_report
 from halfcheck.service.gate import Policy, evaluate
@@ -174,6 +178,35 @@ def test_a_proof_and_a_price_are_shown(capsys):
     texts = everywhere(capsys, repaired().model_copy(update={"fixed": proved}), gate="fixed")
     assert all(proof.statement in text for text in texts)
     assert all("0.55x fp32" in text and "4 Casts" in text for text in texts[2:])
+
+
+def test_task_figures_and_the_sample_that_diverges_first_are_shown(capsys):
+    def decoded(sample, step):
+        divergence = step and Divergence(step=step, row=0, margin=0.01)
+        texts = {"reference_text": "the cat", "text": "the\n@dog"}
+        errors = [StepError(step=1, error=0.001, passed=True)]
+        steps = StepsResult(count=8, errors=errors, decodes=True, divergence=divergence, **texts)
+        return SampleResult(sample=sample, outputs=[], steps=steps)
+
+    task = TaskFigures(output="y", kind="logits", guessed=True, count=8, top1_agreement=0.875)
+    samples = [decoded("calm", None), decoded("early", 2), decoded("late", 7)]
+    for text in everywhere(capsys, report(run(0.001, tasks=[task], samples=samples)))[2:]:
+        assert "87.5%" in text and "a guess" in text and "on late" not in text
+        assert "differs at step 2" in text and '"the cat"' in text and r'"the\n@dog"' in text
+
+
+def test_a_quantised_file_is_shown_as_it_is_stored_and_against_its_source(capsys):
+    matched = Matched(by_name=1, by_structure=0, by_value=0, matmul_share=1, statement="All was matched.")
+    curve = [CurvePoint(restored=n, error=0.3 / (n + 1), quantised_matmul_count=30 - n) for n in range(30)]
+    against = AgainstReference(
+        name="f.onnx", node_count=3, weight_bytes=0, matched=matched, curve=curve, nodes_to_exclude=["q"]
+    )
+    judged = repaired().model_copy(update={"reference": against})
+    judged.model.quantised, judged.fixed.quantised_matmul_count = True, 1
+    for text in everywhere(capsys, judged)[2:]:
+        assert "simulated as stored" in text and "1 of 2 MatMul/Conv still quantised" in text
+        assert "All was matched." in text and "0: 0.3," in text and "29: 0.01." in text
+    assert json.loads(rendered(block_list, judged)) == ["q"]
 
 
 def test_only_a_gpus_time_is_shown(capsys):

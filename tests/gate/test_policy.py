@@ -1,6 +1,7 @@
 import pytest
 
 from halfcheck.service.audit import AuditOptions, UnusableInputError
+from halfcheck.service.audit.options import AuditSettings
 from halfcheck.service.gate import Policy
 from halfcheck.service.gate.policy import matches
 
@@ -76,3 +77,15 @@ def test_a_policy_is_written_as_the_text_that_reads_as_it():
     policy = Policy(tolerance=1e-7, output_tolerances={odd: 2.0}, allowed_fallbacks=[], waivers=waivers)
     assert Policy.from_toml(policy.to_toml()) == policy
     assert Policy().to_toml() == ""
+
+
+def test_a_limit_implies_the_outputs_kind():
+    policy = Policy.from_toml("[outputs.y]\nmax_kl_divergence = 0.01\n[outputs.z]\nkind = 'audio'")
+    assert policy.apply_to(AuditSettings()).output_kinds == {"y": "logits", "z": "audio"}
+    assert Policy.from_toml(policy.to_toml()) == policy
+    for keys, complaint in {
+        "kind = 'boxes'\nmin_snr_db = 40": "one kind",
+        "judge_l2 = false": "needs a limit",
+    }.items():
+        with pytest.raises(UnusableInputError, match=complaint):
+            Policy.from_toml(f"[outputs.y]\n{keys}")

@@ -109,7 +109,7 @@ def test_a_bad_option_is_refused_at_once(api, fields, cause):
         (["/tmp/m.onnx"], "relative path"),
         (["m.onnx", "w\\..\\..\\data"], "relative path"),
         (["x" * 300], "too long"),
-        (["a.onnx", "b.ONNX"], "one model"),
+        (["a.onnx", "b.ONNX"], "pick one"),
         (["m.onnx", "data", "./data"], "both named"),
         (["m.onnx", "w", "w/data"], "a file and a folder"),
     ],

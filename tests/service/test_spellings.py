@@ -9,6 +9,7 @@ from halfcheck.service.cli.options import pop_settings
 from halfcheck.service.spellings import BY_FIELD, SPELLINGS, as_fields, read_settings
 
 UNUSUAL = AuditSettings(
+    pick="m",
     dims={"a=b": 3, "größe": 1},
     devices=["webgpu", "cuda"],
     predict=["cuda"],

@@ -1,0 +1,79 @@
+"""`halfcheck audit --all`: each model of an export folder, as one row of a table."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import click
+
+from halfcheck.service.audit import HalfcheckError
+from halfcheck.service.audit.models.exports import Member, members
+from halfcheck.service.audit.models.locate import opened
+from halfcheck.service.cli.auditing import Request, fetched
+from halfcheck.service.cli.files import STANDARD_OUTPUT
+from halfcheck.service.cli.isolation import isolated
+from halfcheck.service.cli.options import FORMATS, pop_settings
+from halfcheck.service.formats.confidence import qualified, verdict_confidence
+from halfcheck.service.formats.wording import figure, printable
+from halfcheck.service.settings import format_size
+
+_FILES = ("fixed", *(name.replace("-", "_") for name in FORMATS))
+_FOLDERS = ("reproducers", "save_inputs")
+_OF_ONE_MODEL = ("pick", "reference", "baseline")
+
+
+def audit_all(model: Path | str, **flags: Any) -> int:
+    """The worst exit status among the models."""
+    if given := [name for name in _OF_ONE_MODEL if flags[name]]:
+        raise click.UsageError(f"--{given[0]} is for one model, and cannot be combined with --all.")
+    if any(flags[name] == STANDARD_OUTPUT for name in _FILES):
+        raise click.UsageError(
+            "With --all, each model gets files of its own, so none can be standard output."
+        )
+    pop_settings(dict(flags))  # A mistake here is not one model's.
+    with opened(fetched(model, everything=True) if isinstance(model, str) else model) as folder:
+        found = members(folder)
+        longest = max(len(printable(member.name)) for member in found)
+        widths = [max(longest, len("model")), 8, max(longest, len("reference")), 9, 17]
+        _print_row(["model", "size", "reference", "error", "verdict", "gate"], widths)
+        statuses = []
+        for member in found:
+            status, cells = _audit(folder, member, flags)
+            _print_row([member.name, format_size(member.size), member.reference or "-", *cells], widths)
+            statuses.append(status)
+    click.echo("Errors are simulated or measured as in each report. --pick NAME shows one model in full.")
+    return max(statuses)
+
+
+def _audit(folder: Path, member: Member, flags: dict[str, Any]) -> tuple[int, list[str]]:
+    """The exit status, and the row's last cells."""
+    own = _own_outputs(member, flags) | {
+        "pick": member.name,
+        "reference": member.reference and folder / member.reference,
+    }
+    if flags["name"]:
+        own["name"] = f"{flags['name']}/{member.name}"
+    try:
+        with isolated("audit") if flags["server"] is None else nullcontext() as process:
+            request = Request.of(model=folder, **flags | own)
+            report = request.run(process)
+        result = request.gating.conclude(
+            report, folder / member.name, request.options.fixed, quiet=not flags["verbose"]
+        )
+    except HalfcheckError as error:
+        return error.exit_status, [str(error)]
+    verdict = qualified(report.verdict, verdict_confidence(report))
+    return int(not result.passed), [figure(report.error), verdict, "PASS" if result.passed else "FAIL"]
+
+
+def _own_outputs(member: Member, flags: dict[str, Any]) -> dict[str, Any]:
+    """`report.json` becomes `report.onnx_model.json` for `onnx/model.onnx`."""
+    label = member.name.rpartition(".")[0].replace("/", "_")
+    files = {name: path.with_stem(f"{path.stem}.{label}") for name in _FILES if (path := flags[name])}
+    return files | {name: flags[name] / label for name in _FOLDERS if flags[name]}
+
+
+def _print_row(cells: Sequence[str], widths: Sequence[int]) -> None:
+    *padded, last = map(printable, cells)
+    click.echo("  ".join([*(cell.ljust(width) for cell, width in zip(padded, widths, strict=False)), last]))

@@ -1,0 +1,70 @@
+"""How a model fares in its task's terms, over many steps, and against its source."""
+
+from halfcheck.service.audit.report import Report
+from halfcheck.service.audit.report.runs import Run
+from halfcheck.service.audit.report.steps import StepsResult
+from halfcheck.service.formats.wording import figure
+
+Remark = list[str]
+"""A sentence, and any lines that belong under it."""
+
+_LONGEST_TEXT = 160
+_MOST_POINTS = 8
+
+
+def task_remarks(report: Report) -> list[Remark]:
+    """For each output, the original's figures and then the fixed model's."""
+    tasks = [(task, run) for run in _shown_runs(report) for task in run.tasks]
+    order = {port.name: place for place, port in enumerate(report.model.outputs)}
+    tasks.sort(key=lambda pair: order.get(pair[0].output, 0))
+    return [[f"{task.output}, {_whose(run)}: {task.phrase}"] for task, run in tasks]
+
+
+def step_remarks(report: Report) -> list[Remark]:
+    """For each run, the sample that goes wrong first."""
+    remarks = []
+    for run in _shown_runs(report):
+        results = [(each.sample, each.steps) for each in run.samples if each.steps]
+        if results:
+            sample, steps = min(results, key=lambda pair: _first_trouble(pair[1]))
+            texts = {"fp32": steps.reference_text, "Here": steps.text}
+            if steps.text == steps.reference_text:
+                texts = {"Both": steps.text}
+            lines = [f'{who}: "{_shortened(text)}"' for who, text in texts.items() if text is not None]
+            remarks.append([f"{_whose(run).capitalize()}, on {sample}: {steps.sentence}", *lines])
+    return remarks
+
+
+def reference_remarks(report: Report) -> list[Remark]:
+    against = report.reference
+    if against is None:
+        return []
+    sentences = [against.matched.statement]
+    if against.curve:
+        every = -(-len(against.curve) // _MOST_POINTS)
+        points = {point.restored: point.error for point in (*against.curve[::every], against.curve[-1])}
+        curve = ", ".join(f"{restored}: {figure(error)}" for restored, error in points.items())
+        sentences.append(f"Error by the number of regions restored: {curve}.")
+    return [[sentence] for sentence in (*sentences, against.usual) if sentence]
+
+
+def _shown_runs(report: Report) -> list[Run]:
+    return [
+        run
+        for run in report.runs
+        if run.precision == report.precision and (run.device == "simulated" or run.evidence == "measured")
+    ]
+
+
+def _whose(run: Run) -> str:
+    model = "original" if run.graph == "original" else "fixed"
+    return model if run.device == "simulated" else f"{model} on {run.device}"
+
+
+def _first_trouble(steps: StepsResult) -> int:
+    troubles = [each.step for each in steps.errors if not each.passed]
+    return min([*troubles, steps.divergence.step] if steps.divergence else troubles, default=steps.count + 1)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."

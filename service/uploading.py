@@ -1,0 +1,48 @@
+"""Which files the client sends, and under which names, for a server to give a local audit's result."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from halfcheck.service.audit import AuditOptions, UnusableInputError
+from halfcheck.service.audit.inputs.uploads import model_bundle, preprocessor_files, sample_files
+from halfcheck.service.audit.models.files import reading, shown
+from halfcheck.service.audit.models.load import model_files
+from halfcheck.service.audit.models.locate import is_archive
+from halfcheck.service.jobs.files import APART, safe_name
+
+File = tuple[str, Path | None]
+"""Its name on the server, and its content. None is for a file whose name alone counts."""
+
+
+def plan_upload(model: Path, options: AuditOptions) -> tuple[dict[str, list[File]], str | None]:
+    """The files by their role, and which of the model's to pick."""
+    bundle = model_bundle(model, options)
+    files = {"model": list(bundle.files.items()), "inputs": list(_samples(options.inputs))}
+    if options.reference:
+        graph, data = model_files(options.reference)
+        # A model may spell one location in several ways.
+        files["reference"] = list(
+            ({graph.name: graph} | {safe_name(name): path for name, path in data.items()}).items()
+        )
+    if given := options.preprocessor:
+        files["preprocessor"] = list(
+            ({given.name: given} if is_archive(given) else preprocessor_files(given)).items()
+        )
+    return files, bundle.pick
+
+
+def _samples(paths: Sequence[Path]) -> Iterator[File]:
+    """What lay in different folders stays apart, since single arrays form a sample with those beside them."""
+    groups: dict[Path, int] = {}
+    for path in paths:
+        with reading(path):
+            # `.` and `..` have no name of their own.
+            place = path if path.name not in ("", "..") else path.resolve()
+            group = groups.setdefault(place.parent, len(groups))
+            name = f"{group}{APART}{place.name}" if group else place.name
+            if not path.is_dir():
+                yield name, path
+            elif files := sample_files(path):
+                yield from ((f"{name}/{inner}", file) for inner, file in files.items())
+            else:
+                raise UnusableInputError(f"{shown(path)} holds no sample file.")
