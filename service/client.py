@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 from urllib.parse import quote
 
 import httpx
@@ -150,12 +150,12 @@ class _Session:
         """`NAME=SHA256`, once the server has the file. Without a path, it is empty."""
         self._progress(f"Uploading {name}", 0)
 
-        def opened() -> BinaryIO:
+        def opened() -> io.BufferedReader | io.BytesIO:
             return path.open("rb") if path else io.BytesIO()
 
         try:
             with opened() as file:
-                sha256 = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
                 size = file.tell()
         except OSError as error:
             raise UnusableInputError(f"Cannot read {name!r}: {error.strerror}.") from error

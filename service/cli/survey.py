@@ -48,7 +48,7 @@ def audit_all(model: Path | str, **flags: Any) -> int:
 
 def _audit(folder: Path, member: Member, flags: dict[str, Any]) -> tuple[int, list[str]]:
     """The exit status, and the row's last cells."""
-    own = _own_outputs(member, flags) | {
+    own: dict[str, Any] = _own_outputs(member, flags) | {
         "pick": member.name,
         "reference": member.reference and folder / member.reference,
     }
