@@ -56,6 +56,8 @@ class Stepping:
     growing: list[str] = field(default_factory=list)
     """Inputs that gain a column in each step after the second."""
     decoding: Decoding | None = None
+    stride: int = 1
+    """Steps per call, after the first. A decoder whose tokens are known can take several at once."""
 
 
 class SteppedFeeds(Values):
@@ -90,35 +92,48 @@ def each_step(run: RunStep, feeds: Mapping[str, Any], sides: int = 1) -> Iterato
     if stepping is None:
         yield run([dict(feeds)] * sides)
         return
-    fixed, decoding = dict(feeds), stepping.decoding
+    fixed, feedback = dict(feeds), stepping.feedback
     states: list[Values] = [{} for _ in range(sides)]
     caches: list[str] = []
-    for step in range(stepping.count):
+    for first in (0, *range(1, stepping.count, stepping.stride)):
+        steps = range(first, min(first + stepping.stride, stepping.count) if first else 1)
+        fixed, together = _together(fixed, stepping, steps)
         try:
-            results = run(
-                [fixed | {stepping.feedback[name]: state[name] for name in state} for state in states]
-            )
+            results = run([together | {feedback[name]: state[name] for name in state} for state in states])
         except RunError as failure:
-            raise LaterStepError(step, failure) if step else failure from None
-        if step == 0:
-            caches = [
-                out for out, name in stepping.feedback.items() if _is_cache(results[0][out], feeds[name])
-            ]
+            raise LaterStepError(first, failure) if first else failure from None
+        if first == 0:
+            caches = [out for out, name in feedback.items() if _is_cache(results[0][out], feeds[name])]
         for state, outputs in zip(states, results, strict=True):
             # A merged decoder gives its encoder's cache once, and an empty tensor from then on.
-            state |= {name: outputs[name] for name in stepping.feedback if not _is_empty(outputs[name])}
-            if (
-                decoding
-                and step
-                and decoding.input in stepping.growing
-                and outputs[decoding.logits].ndim == 3
-            ):
-                outputs[decoding.logits] = outputs[decoding.logits][:, -1:]
-        if step == stepping.count - 1:
-            yield [outputs | state for outputs, state in zip(results, states, strict=True)]
-            return
-        fixed = _next_inputs(fixed, stepping, step, results[0])
-        yield [{name: each for name, each in outputs.items() if name not in caches} for outputs in results]
+            state |= {name: outputs[name] for name in feedback if not _is_empty(outputs[name])}
+        for step in steps:
+            shown = [_share_of(step, steps, outputs, caches, stepping) for outputs in results]
+            if step < stepping.count - 1:
+                yield shown
+        if steps.stop < stepping.count:
+            fixed = _next_inputs(fixed, stepping, steps[-1], results[0])
+    yield [outputs | last | state for outputs, last, state in zip(results, shown, states, strict=True)]
+
+
+def _together(inputs: Values, stepping: Stepping, steps: range) -> tuple[Values, Values]:
+    """From the inputs of the first of `steps`: those of the last, and those of one call for them all."""
+    each = [inputs]
+    for step in steps[:-1]:
+        each.append(_next_inputs(each[-1], stepping, step, {}))
+    per_token = stepping.second.keys() - stepping.growing if len(steps) > 1 else ()
+    return each[-1], each[-1] | {name: np.concatenate([one[name] for one in each], -1) for name in per_token}
+
+
+def _share_of(step: int, steps: range, outputs: Values, caches: list[str], stepping: Stepping) -> Values:
+    """What one of the `steps` of a call adds to the run."""
+    share = {name: value for name, value in outputs.items() if name not in caches}
+    if len(steps) > 1:
+        return {name: value[:, step - steps.start, None] for name, value in share.items()}
+    decoding = stepping.decoding
+    if decoding and step and decoding.input in stepping.growing and share[decoding.logits].ndim == 3:
+        share[decoding.logits] = share[decoding.logits][:, -1:]
+    return share
 
 
 def _is_empty(value: Any) -> bool:
@@ -155,5 +170,6 @@ def _following(value: Array, name: str, stepping: Stepping) -> Array:
 
 
 def steps_of(run: Callable[[Values], Values], feeds: Mapping[str, Any]) -> Iterator[Values]:
-    """`each_step` for a runtime, which has one side."""
+    """`each_step` for a runtime, which has one side and always takes one step at a time."""
+    feeds = feeds.having(stride=1) if isinstance(feeds, SteppedFeeds) else feeds
     return (outputs for (outputs,) in each_step(lambda inputs: [run(inputs[0])], feeds))
