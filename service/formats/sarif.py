@@ -12,7 +12,7 @@ from halfcheck.service.audit.report import Report
 from halfcheck.service.formats.confidence import Standing, caveats
 from halfcheck.service.formats.wording import audit_facts, first_of, printable
 from halfcheck.service.gate import GateCheck, GateResult
-from halfcheck.service.gate.demands import finding_name
+from halfcheck.service.gate.outcome import finding_name
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _WEAK = "weak_evidence"

@@ -1,12 +1,7 @@
 """The summary that a user reads after an audit. It fits one screen unless it is verbose."""
 
-import math
-import os
-import shutil
-import textwrap
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import click
@@ -14,52 +9,25 @@ import click
 from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.figures import count
 from halfcheck.service.audit.report.findings import Finding
-from halfcheck.service.audit.report.placement import NodePlacement
-from halfcheck.service.audit.report.runs import Run
 from halfcheck.service.formats.behaviour import Remark, reference_remarks, step_remarks, task_remarks
 from halfcheck.service.formats.confidence import SELF_COMPARED, Standing, qualified, verdict_confidence
+from halfcheck.service.formats.screen import BAD, GOOD, RISKY, WEAK, Entry, Screen, Section, Wish, show
+from halfcheck.service.formats.terminal_runs import RunEntries
 from halfcheck.service.formats.wording import (
     audit_facts,
     describe_fixed,
     describe_latencies,
     describe_price,
     describe_tradeoff,
-    evidence_of,
     figure,
     first_of,
-    precision_of,
     printable,
     result_of,
 )
 from halfcheck.service.gate import GateResult
 
-SCREEN_LINES = 40
-WIDTH = 100
-_OUTPUTS_SHOWN = 4
-_GOOD, _BAD, _RISKY, _WEAK = "green", "red", "yellow", "magenta"
-_VERDICT_COLOURS = {"safe": _GOOD, "repaired": _RISKY, "unsafe": _BAD}
-_SEVERITY_COLOURS = {"error": _BAD, "warning": _RISKY, "info": None}
-# An entry is its heading, which names a node and is never wrapped or cut, then the lines that explain it.
-Entry = list[str]
-
-
-@dataclass
-class _Section:
-    title: str
-    entries: list[Entry]
-    noun: str
-    shown: list[int] = field(init=False)
-    """How many lines of each entry are on the screen."""
-
-    def __post_init__(self) -> None:
-        self.shown = [0] * len(self.entries)
-
-    def lines(self) -> list[str]:
-        if not self.entries:
-            return []
-        body = [line for entry, shown in zip(self.entries, self.shown, strict=True) for line in entry[:shown]]
-        hidden = f" ({count(self.shown.count(0), self.noun)} not shown)" if 0 in self.shown else ""
-        return [click.style(self.title, bold=True) + hidden, *body]
+_VERDICT_COLOURS = {"safe": GOOD, "repaired": RISKY, "unsafe": BAD}
+_SEVERITY_COLOURS = {"error": BAD, "warning": RISKY, "info": None}
 
 
 def print_report(
@@ -76,41 +44,29 @@ def print_report(
 
     `fixed_path` is where the fixed model was asked for. `lines_shown` of the screen are taken already.
     """
-    _print(_Summary(report, gate, verbose, fixed_path, policy_path, _width()).lines(lines_shown), err)
+    show(_Summary(report, gate, fixed_path, policy_path, verbose=verbose).lines(lines_shown), err=err)
 
 
 def print_diagnosis(summary: str, findings: Sequence[Finding], *, err: bool = False) -> int:
     """Print what is known before the repair, and return how many lines that took."""
     causes = [each.node for each in findings if each.severity == "error"]
     where = f" It begins at {first_of(causes)}." if causes else ""
-    lines = textwrap.wrap(
-        printable(f"So far: {summary}{where}"), _width(), break_long_words=False, break_on_hyphens=False
-    )
-    _print(lines, err)
+    lines = Screen().wrap(f"So far: {summary}{where}", 0, 2)
+    show(lines, err=err)
     return len(lines)
 
 
-def _width() -> int:
-    return max(40, min(WIDTH, shutil.get_terminal_size((WIDTH, SCREEN_LINES)).columns))
-
-
-def _print(lines: list[str], err: bool) -> None:
-    click.echo("\n".join(lines), err=err, color=False if os.environ.get("NO_COLOR") else None)
-
-
 @dataclass
-class _Summary:
+class _Summary(Screen):
     report: Report
     gate: GateResult | None
-    verbose: bool
     fixed_path: Path | None
     policy_path: Path | None
-    width: int
 
     def lines(self, taken: int) -> list[str]:
         report = self.report
         errors, warnings, infos = (
-            _Section(
+            Section(
                 title, [self.finding(each) for each in report.findings if each.severity == severity], noun
             )
             for title, severity, noun in [
@@ -119,34 +75,33 @@ class _Summary:
                 ("Harmless", "info", "finding"),
             ]
         )
-        runs = _Section("Runs (relative L2 error against the fp32 reference)", self.runs(), "row")
-        placement = _Section("Placement", self.placement(), "run")
-        changes = _Section("Changes", self.rewrites("kept"), "change")
-        refusals = _Section("Refused rewrites", self.rewrites("refused"), "refusal")
-        stress = _Section("Stress runs", self.stress(), "run")
-        notes = _Section("Notes", [self.wrap(note, 2, 4) for note in report.notes], "note")
-        checks = _Section("Gate checks", self.gate_checks(), "check")
+        tables = RunEntries(report, verbose=self.verbose)
+        runs = Section("Runs (relative L2 error against the fp32 reference)", tables.runs(), "row")
+        placement = Section("Placement", tables.placement(), "run")
+        changes = Section("Changes", self.rewrites("kept"), "change")
+        refusals = Section("Refused rewrites", self.rewrites("refused"), "refusal")
+        stress = Section("Stress runs", self.stress(), "run")
+        notes = Section("Notes", [self.wrap(note, 2, 4) for note in report.notes], "note")
+        checks = Section("Gate checks", self.gate_checks(), "check")
 
         standing = Standing.of(report)
-        confidence = _Section(standing.heading, self.confidence(standing), "line")
+        confidence = Section(standing.heading, self.confidence(standing), "line")
         points = [self.wrap(describe_tradeoff(each, report.precision), 2, 4) for each in report.tradeoffs]
-        tradeoffs = _Section("No repair holds. The best for each cost (simulated)", points, "point")
+        tradeoffs = Section("No repair holds. The best for each cost (simulated)", points, "point")
 
-        tasks = _Section("In the task's terms", self.remarks(task_remarks(report)), "line")
-        steps = _Section("Steps", self.remarks(step_remarks(report)), "run")
+        tasks = Section("In the task's terms", self.remarks(task_remarks(report)), "line")
+        steps = Section("Steps", self.remarks(step_remarks(report)), "run")
         title = f"Against {printable(report.reference.name)}" if report.reference else ""
-        source = _Section(title, self.remarks(reference_remarks(report)), "line")
+        source = Section(title, self.remarks(reference_remarks(report)), "line")
 
         sections = [errors, warnings, infos, confidence, source, runs, tasks, steps, placement, changes]
         sections += [tradeoffs, refusals, stress, notes, checks]
         if not self.verbose:
-            sections = [each for each in sections if not any(each is it for it in (infos, refusals, stress))]
-        head, tail = self.head(), self.tail()
-        spare = SCREEN_LINES - taken - self.height(head + tail) - sum(bool(each.entries) for each in sections)
+            sections = [each for each in sections if each not in (infos, refusals, stress)]
 
-        # In order of what a reader needs: (section, how many entries, whole or only the heading).
+        # In order of what a reader needs.
         everything = max(len(each.entries) for each in sections)
-        wishes = [
+        wishes: list[Wish] = [
             *[(errors, 1, True), (confidence, 1, True), (runs, 7, False), (checks, 2, True)],
             *[(errors, 5, False), (confidence, 3, True), (tradeoffs, 4, True), (notes, 1, True)],
             *[(source, 3, True), (steps, 2, False), (tasks, 2, True), (steps, 1, True)],
@@ -156,44 +111,14 @@ class _Summary:
             *[(checks, 5, True), (confidence, 5, True), (notes, 3, True), (changes, 3, True)],
             *[(steps, 2, True), (tasks, 4, True)],
         ]
-        if self.verbose:
-            wishes = [(each, everything, True) for each in sections]
-        for section, how_many, whole in wishes:
-            for index, entry in enumerate(section.entries[:how_many]):
-                wanted = len(entry) if whole else 1
-                cost = self.height(entry[section.shown[index] : wanted])
-                if cost > spare and not self.verbose:
-                    break
-                spare -= cost
-                section.shown[index] = max(section.shown[index], wanted)
-        blocks = [each.lines() for each in sections if each.entries]
-        gap = [""] if self.verbose or spare >= len(blocks) - 1 else []
-        return [*head, *[line for block in blocks for line in (*gap, *block)][len(gap) :], *tail]
-
-    def height(self, lines: list[str]) -> int:
-        rows = (row for line in lines for row in click.unstyle(line).split("\n"))
-        return sum(math.ceil(len(row) / self.width) or 1 for row in rows)
-
-    def wrap(self, text: str, indent: int = 4, hang: int | None = None) -> list[str]:
-        return textwrap.wrap(
-            printable(text),
-            self.width,
-            initial_indent=" " * indent,
-            subsequent_indent=" " * (indent if hang is None else hang),
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-
-    def labelled(self, label: str, colour: str | None, text: str) -> list[str]:
-        first, *rest = self.wrap(f"{label} {text}", 0, 2)
-        return [click.style(label, fg=colour, bold=True) + first.removeprefix(label), *rest]
+        return self.fit(self.head(), sections, self.tail(), wishes, taken)
 
     def head(self) -> list[str]:
         report, model = self.report, self.report.model
         facts = [count(model.node_count, "node"), f"stored in {model.stored_as or model.stored_precision}"]
         facts += [f"tolerance {report.tolerance:g}", f"audited in {report.duration_s:.1f} s"]
         confidence = verdict_confidence(report)
-        colour = _WEAK if confidence == "weak" else _VERDICT_COLOURS[report.verdict]
+        colour = WEAK if confidence == "weak" else _VERDICT_COLOURS[report.verdict]
         given = ", ".join(f"{key}={value}" for key, value in audit_facts(report).items())
         return [
             f"{printable(model.name)}: {', '.join(facts)}",
@@ -214,9 +139,9 @@ class _Summary:
             also = ", ".join(count(number, noun) for number, noun in left_out if number)
             lines += self.wrap(f"{f'Not shown: {also}. ' if also else ''}--verbose shows everything.", 0)
         if gate := self.gate:
-            label, colour = ("PASS", _GOOD) if gate.passed else ("FAIL", _BAD)
+            label, colour = ("PASS", GOOD) if gate.passed else ("FAIL", BAD)
             if gate.passed and gate.confidence == "weak":
-                label, colour = qualified(label, "weak"), _WEAK
+                label, colour = qualified(label, "weak"), WEAK
             lines += self.labelled(label, colour, gate.summary)
             if self.policy_path:
                 lines.append(f"  Policy: {printable(str(self.policy_path))}")
@@ -228,9 +153,9 @@ class _Summary:
         fixed, path = self.report.fixed, self.fixed_path
         lines: list[str] = []
         if fixed:
-            state, colour = ("verified", _GOOD) if fixed.verified else ("NOT verified", _BAD)
+            state, colour = ("verified", GOOD) if fixed.verified else ("NOT verified", BAD)
             if fixed.verified and fixed.confidence == "weak":
-                state, colour = qualified(state, "weak"), _WEAK
+                state, colour = qualified(state, "weak"), WEAK
             lines = self.labelled(f"Fixed model {state}:", colour, describe_fixed(fixed, self.report))
             prices = [describe_price(fixed.price)] if fixed.price else []
             lines += [
@@ -286,84 +211,6 @@ class _Summary:
             if finding.command and finding.reproducer:
                 entry.append(f"    Reproduce in {finding.reproducer}: {printable(finding.command)}")
         return entry
-
-    def runs(self) -> list[Entry]:
-        """One row for each device and precision, with the two graphs side by side."""
-        rows: dict[tuple[str, str, str], dict[str, Run]] = {}
-        for run in self.report.runs:
-            # A prediction with no numbers stands under the placement.
-            if run.evidence == "predicted" and run.passed is None and not self.verbose:
-                continue
-            rows.setdefault((run.device, precision_of(run, self.report), evidence_of(run)), {})[run.graph] = (
-                run
-            )
-        entries = [[f"  {'device':<21}{'original':<14}{'rewritten':<14}evidence"]]
-        for (device, precision, evidence), pair in rows.items():
-            cells = "".join(self.cell(pair.get(graph)) for graph in ("original", "rewritten"))
-            entry = [f"  {printable(f'{device} {precision}'):<21}{cells}{printable(evidence)}"]
-            notes = [run.note for run in pair.values() if run.note and (self.verbose or run.passed is None)]
-            entry += [line for note in dict.fromkeys(notes) for line in self.wrap(note)]
-            if self.verbose:
-                entry += [line for run in pair.values() for line in self.outputs(run)]
-            entries.append(entry)
-        return entries
-
-    @staticmethod
-    def outputs(run: Run) -> list[str]:
-        """A decoder's cache has dozens, so those that pass share a line."""
-        folded = [output for output in run.outputs[_OUTPUTS_SHOWN:] if output.passed]
-        lines = [
-            f"    {run.graph} {printable(output.name)}: {figure(output.relative_l2)}, worst row "
-            f"{figure(output.worst_row)}, {output.new_non_finite:,} new non-finite values"
-            + (f"; {printable(output.failure)}" if output.failure else "")
-            for output in run.outputs
-            if output not in folded
-        ]
-        if folded:
-            worst = figure(max(output.relative_l2 for output in folded))
-            lines.append(f"    {run.graph}, {count(len(folded), 'more output')}: at most {worst}")
-        return lines
-
-    @staticmethod
-    def cell(run: Run | None) -> str:
-        text = f"{result_of(run) if run else '-':<14}"
-        return click.style(text, fg=_BAD) if run and run.passed is False else text
-
-    def placement(self) -> list[Entry]:
-        """Graphs that are placed alike share an entry."""
-        graphs: dict[tuple[str, str, tuple[str, ...]], list[str]] = {}
-        for run in sorted(self.report.runs, key=lambda run: (run.evidence != "measured", run.device)):
-            summary = run.placement_summary
-            if not summary or (run.precision != self.report.precision and not self.verbose):
-                continue
-            fallbacks = [each for each in run.placement if each.fallback == "unintended"]
-            outcome = (
-                f"({run.evidence}): {math.floor(summary.gpu_node_share * 100)}% of nodes on the device, "
-            )
-            outcome += (
-                count(len(fallbacks), "unintended CPU fallback")
-                if fallbacks
-                else "no unintended CPU fallback"
-            )
-            if summary.gpu_node_share == 1 and not fallbacks:
-                outcome = f"({run.evidence}): every node on the device"
-            key = f"{run.device} {run.precision}", outcome, tuple(self.fallbacks(fallbacks))
-            graphs.setdefault(key, []).append(run.graph)
-        return [
-            [f"  {printable(device)}, {'both graphs' if names[1:] else names[0]} {outcome}", *details]
-            for (device, outcome, details), names in graphs.items()
-        ]
-
-    def fallbacks(self, nodes: list[NodePlacement]) -> list[str]:
-        if self.verbose:
-            return [
-                printable(f"    {each.node} ({each.op_type}): {each.reason or 'on the CPU'}")
-                for each in nodes
-            ]
-        return [
-            printable(f"    {op_type}: {first_of([each.node for each in nodes if each.op_type == op_type])}")
-            for op_type, _ in Counter(each.op_type for each in nodes).most_common(2)
-        ]
 
     def rewrites(self, status: str) -> list[Entry]:
         entries = []

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.figures import count
-from halfcheck.service.gate.demands import Badness, Outcome, outcomes
+from halfcheck.service.gate.demands import outcomes
+from halfcheck.service.gate.outcome import Badness, Outcome
 from halfcheck.service.gate.policy import Policy
 
 # Rounding differs a little between machines, so an old failure may grow this much and stay known.
