@@ -1,0 +1,1 @@
+"""Where a model parts from its fp32 reference, other than by rounding its results, and why."""
