@@ -9,7 +9,15 @@ from pathlib import Path
 
 STATIC = Path(__file__).parent / "static"
 PLOTLY = "plotly.min.js"
-REPORT_SCRIPTS = ("format.js", "report-data.js", "nodes.js", PLOTLY, "plots.js", "report-plots.js")
+REPORT_SCRIPTS = (
+    "format.js",
+    "report-data.js",
+    "nodes.js",
+    PLOTLY,
+    "plots.js",
+    "report-plots.js",
+    "curves.js",
+)
 
 
 @cache

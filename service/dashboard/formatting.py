@@ -2,10 +2,12 @@
 
 import math
 import re
+from decimal import ROUND_UP, Context
 
 from markupsafe import Markup, escape
 
 from halfcheck.service.audit.report import figures
+from halfcheck.service.formats.wording import printable
 
 MISSING = "\N{EN DASH}"
 
@@ -17,6 +19,7 @@ _SPELLINGS = {
     "nan": "NaN",
     "onnxruntime": "ONNX Runtime",
     "tensorrt": "TensorRT",
+    "tradeoffs": "trade-offs",
     "webgpu": "WebGPU",
 }
 
@@ -46,6 +49,19 @@ def percent(share: float | None) -> str:
     return f"{min(max(share, 0.001), 0.999):.1%}".replace(".0%", "%")
 
 
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}\N{MULTIPLICATION SIGN}"
+
+
+def cosine(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.6f}"
+
+
+def rounded_up(tolerance: float) -> float | None:
+    """To two digits, so that what passed the exact figure passes the one shown."""
+    return float(Context(2, ROUND_UP).create_decimal(str(tolerance))) if math.isfinite(tolerance) else None
+
+
 def device(name: str) -> str:
     return "Simulated device" if name == "simulated" else label(name)
 
@@ -54,12 +70,17 @@ def label(identifier: str) -> str:
     """`not_run` as "Not run"."""
     words = [_SPELLINGS.get(word, word) for word in identifier.replace("_", " ").split(" ")]
     text = " ".join(words)
-    return text if words[0] in ("fp16", "fp32") else text[:1].upper() + text[1:]
+    return text if words[0] in ("fp16", "bf16", "fp32") else text[:1].upper() + text[1:]
 
 
 def code_spans(sentence: str) -> Markup:
     """The service's sentences put commands between backticks."""
     return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(sentence))))
+
+
+def spelled_out(text: str) -> str:
+    """A model's own text, with its lines kept and its invisible characters written as escapes."""
+    return "\n".join(printable(line) for line in text.split("\n"))
 
 
 def shape(dims: list[int | str | None] | None) -> str:

@@ -1,27 +1,33 @@
 """Fills the templates. Everything is escaped, because names in a model are anyone's text."""
 
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, pass_context
+from jinja2.runtime import Context
+from markupsafe import Markup
 
 from halfcheck.service.audit.report import Report, figures
 from halfcheck.service.dashboard import assets, formatting
-from halfcheck.service.dashboard.views.diagram import lay_out
-from halfcheck.service.dashboard.views.findings import group_by_cause
-from halfcheck.service.dashboard.views.runs import fallback_groups, placed_runs, run_rows
-from halfcheck.service.dashboard.views.tensors import browser_data
+from halfcheck.service.dashboard.views import diagram, findings, options, runs, steps, tensors, verdict
 
 
 def render_html(report: Report) -> str:
     """The report as one page that holds all it needs and makes no request."""
-    return render("report/page.html", report=report, audit=None, offline=True)
+    return render("report/page.html", report=report, audit=None, gate=None, offline=True)
 
 
 def render(template: str, *, offline: bool = False, **context: Any) -> str:
     return _environment().get_template(template).render(offline=offline, **context)
+
+
+@pass_context
+def _sentence(context: Context, text: str) -> Markup:
+    """A saved report comes from the command line, so there its flags mean something."""
+    return formatting.code_spans(text if context.get("offline") else options.without_flags(text))
 
 
 @cache
@@ -38,7 +44,10 @@ def _environment() -> Environment:
         number=formatting.number,
         in_words=formatting.in_words,
         percent=formatting.percent,
-        code_spans=formatting.code_spans,
+        sentence=_sentence,
+        spelled_out=formatting.spelled_out,
+        times=formatting.times,
+        rounded_up=formatting.rounded_up,
         counted=figures.count,
         device=formatting.device,
         label=formatting.label,
@@ -46,13 +55,29 @@ def _environment() -> Environment:
         tail=formatting.tail,
         path_segment=lambda text: quote(text, safe=""),
     )
-    environment.globals.update(
-        assets=assets,
-        browser_data=browser_data,
-        fallback_groups=fallback_groups,
-        group_by_cause=group_by_cause,
-        lay_out=lay_out,
-        placed_runs=placed_runs,
-        run_rows=run_rows,
-    )
+    views: list[Callable[..., Any]] = [
+        diagram.lay_out,
+        findings.applied_rewrites,
+        findings.group_by_cause,
+        findings.stretch_name,
+        options.title_of,
+        runs.fallback_groups,
+        runs.metric_columns,
+        runs.placed_runs,
+        runs.run_rows,
+        runs.sample_rows,
+        runs.shown_outputs,
+        runs.task_rows,
+        steps.stepped_runs,
+        tensors.browser_data,
+        verdict.fallbacks,
+        verdict.is_plain,
+        verdict.open_doubts,
+        verdict.precision_name,
+        verdict.rewritten_name,
+        verdict.standings,
+        verdict.verdict_confidence,
+    ]
+    environment.globals.update({view.__name__: view for view in views})
+    environment.globals.update(assets=assets, option_titles=options.TITLES)
     return environment

@@ -36,3 +36,12 @@ class PageRoute(APIRoute):
                 return page(request, "problem.html", status=answer.status_code, problem=problem)
 
         return handle_or_explain
+
+
+async def explain_wrong_address(request: Request, error: Exception) -> Response:
+    """A browser gets a page. The API's own addresses, and other clients, get its JSON."""
+    answer: Response = await request.app.exception_handlers[HalfcheckError](request, error)
+    if request.scope["path"].startswith("/api/") or "text/html" not in request.headers.get("accept", ""):
+        return answer
+    problem = Problem(code="not_found", detail="There is no page at this address.", exit_status=2)
+    return page(request, "problem.html", status=answer.status_code, problem=problem)

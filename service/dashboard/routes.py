@@ -3,23 +3,28 @@
 import math
 from typing import Annotated, Any, get_args
 
-from fastapi import APIRouter, FastAPI, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.responses import FileResponse, RedirectResponse
 
 from halfcheck.service.api.dependencies import BackendDep
 from halfcheck.service.api.routes.devices import list_devices
 from halfcheck.service.audit.options import AuditSettings, PredictedDevice
 from halfcheck.service.dashboard import assets, login
-from halfcheck.service.dashboard.responses import PageRoute, page
+from halfcheck.service.dashboard.responses import PageRoute, explain_wrong_address, page
 from halfcheck.service.dashboard.views.comparison import compare
 from halfcheck.service.dashboard.views.devices import device_choices
+from halfcheck.service.dashboard.views.form import form_values
 from halfcheck.service.dashboard.views.tensors import json_number
+from halfcheck.service.dashboard.views.verdict import verdict_confidence
+from halfcheck.service.gate import Policy, evaluate
 from halfcheck.service.jobs.submission import submit_example
 from halfcheck.service.storage.audits import AuditStore
 from halfcheck.service.storage.records import Audit
 
 AUDITS_PER_PAGE = 15
 LONGEST_HISTORY = 200
+# The fields that a report's links set for the next audit.
+_SUGGESTED = ("precision", "rewrites", "tolerance")
 
 _router = APIRouter(route_class=PageRoute)
 
@@ -27,37 +32,57 @@ _router = APIRouter(route_class=PageRoute)
 def mount(app: FastAPI) -> None:
     for router in (_router, login.router):
         app.include_router(router, include_in_schema=False)
+    for status in (404, 405):
+        app.add_exception_handler(status, explain_wrong_address)
 
 
-@_router.get("/")
-def home_page(
-    request: Request,
+def _listing(
     backend: BackendDep,
     search: str = "",
     number: Annotated[int, Query(alias="page", ge=1)] = 1,
-) -> Response:
+    pick: str = "",
+) -> dict[str, Any]:
+    """A page past the end, as deleting leaves it, shows the last one."""
+    store = backend.audits
+    last_page = max(math.ceil(store.page(search=search.strip(), limit=0).total / AUDITS_PER_PAGE), 1)
+    number = min(number, last_page)
+    found = store.page(search=search.strip(), limit=AUDITS_PER_PAGE, offset=(number - 1) * AUDITS_PER_PAGE)
+    picked = store.finished(pick) if pick else None
+    return {"found": found, "search": search, "number": number, "last_page": last_page, "picked": picked}
+
+
+Listing = Annotated[dict[str, Any], Depends(_listing)]
+
+
+@_router.get("/")
+def home_page(request: Request, backend: BackendDep, listing: Listing, again: str = "") -> Response:
+    """With `again`, the form holds that audit's files and settings, changed by the rest of the query."""
     # Imported late: it loads onnx, which a server that shows no page never needs.
     from halfcheck.rewrites.registry import RULES
 
-    found = backend.audits.page(
-        search=search.strip(), limit=AUDITS_PER_PAGE, offset=(number - 1) * AUDITS_PER_PAGE
-    )
-    last_page = max(math.ceil(found.total / AUDITS_PER_PAGE), 1)
-    if number > last_page:
-        return RedirectResponse(f"/?{request.url.include_query_params(page=last_page).query}", 303)
+    store = backend.audits
+    source = store.get(again) if again else None
+    values = form_values(AuditSettings(), Policy())
+    if source:
+        changes = {name: [value] for name, value in request.query_params.items() if name in _SUGGESTED}
+        values = form_values(source.settings, Policy.model_validate(store.policy(again))) | changes
     return page(
         request,
         "home.html",
-        found=found,
-        search=search,
-        number=number,
-        last_page=last_page,
+        **listing,
+        source=source,
+        stored=[file.model_dump() for file in store.sources(again)] if source else [],
+        values=values,
         rules=RULES.values(),
         devices=device_choices(list_devices(backend)),
         predictable=get_args(PredictedDevice),
-        defaults=AuditSettings(),
         max_upload_size=backend.settings.max_upload_size,
     )
+
+
+@_router.get("/audits")
+def list_page(request: Request, listing: Listing) -> Response:
+    return page(request, "audits.html", **listing)
 
 
 @_router.post("/example")
@@ -70,7 +95,11 @@ def audit_page(id: str, request: Request, backend: BackendDep) -> Response:
     audit = backend.audits.get(id)
     if audit.status != "done":
         return page(request, "status.html", audit=audit)
-    return page(request, "report/page.html", audit=audit, report=backend.audits.report(id))
+    report, policy = backend.audits.report(id), Policy.model_validate(backend.audits.policy(id))
+    # With no demand of its own, the gate only repeats the verdict.
+    demands = policy.model_dump(exclude_defaults=True, exclude={"tolerance", "output_tolerances"})
+    gate = evaluate(report, policy) if demands else None
+    return page(request, "report/page.html", audit=audit, report=report, gate=gate)
 
 
 @_router.get("/compare")
@@ -78,20 +107,15 @@ def compare_page(request: Request, backend: BackendDep, after: str, before: str 
     store = backend.audits
     later = store.finished(after)
     earlier = store.finished(before) if before else _previous(store, later)
-    recent = store.page(status="done", limit=LONGEST_HISTORY).items
-    return page(
-        request,
-        "compare.html",
-        before=earlier,
-        after=later,
-        choices={audit.id: audit for audit in (*recent, later, earlier) if audit}.values(),
-        comparison=earlier and compare(store.report(earlier.id), store.report(later.id)),
+    comparison = earlier and compare(
+        store.report(earlier.id), store.report(later.id), earlier.settings, later.settings
     )
+    return page(request, "compare.html", before=earlier, after=later, comparison=comparison)
 
 
 @_router.get("/trend")
 def trend_page(request: Request, backend: BackendDep, model: Annotated[str, Query(min_length=1)]) -> Response:
-    found = backend.audits.page(status="done", model_name=model, limit=LONGEST_HISTORY)
+    found = backend.audits.page(status="done", history=model, limit=LONGEST_HISTORY)
     points = [_trend_point(audit) for audit in reversed(found.items)]
     return page(request, "trend.html", model=model, found=found, points=points)
 
@@ -105,7 +129,13 @@ def static_file(name: str, v: str = "") -> Response:
 
 
 def _previous(store: AuditStore, audit: Audit) -> Audit | None:
-    found = store.page(status="done", model_name=audit.model_name, created_before=audit.created_at, limit=1)
+    found = store.page(
+        status="done",
+        history=audit.history,
+        precision=audit.settings.precision,
+        created_before=audit.created_at,
+        limit=1,
+    )
     return next(iter(found.items), None)
 
 
@@ -114,6 +144,9 @@ def _trend_point(audit: Audit) -> dict[str, Any]:
         "id": audit.id,
         "time": audit.created_at.isoformat(),
         "verdict": audit.verdict,
+        "weak": verdict_confidence(audit.verdict, audit.confidence, audit.fixed_confidence) == "weak",
+        "precision": audit.settings.precision,
+        "labels": [f"{key}={value}" for key, value in audit.labels.items()],
         "error": json_number(audit.error),
         "tolerance": audit.settings.tolerance,
     }

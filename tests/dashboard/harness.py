@@ -1,6 +1,7 @@
 """What the dashboard's tests share."""
 
 import csv
+import re
 import socket
 import threading
 from contextlib import closing, contextmanager
@@ -29,17 +30,28 @@ HOSTILE = {
     "file": '<u id="planted">&é.onnx',
 }
 
+MODEL = {"name": "net.onnx", "mimeType": "application/octet-stream", "buffer": b"never read"}
+
 
 @dataclass
 class Site:
     url: str
     backend: Backend
 
-    def open_report(self, page, report):
-        audit_id = store_done(self.backend, report)
+    def open_report(self, page, report, **options):
+        audit_id = store_done(self.backend, report, **options)
         page.goto(f"{self.url}/audits/{audit_id}")
         wait_for_plots(page)
         return audit_id
+
+    def submit(self, page):
+        """Start the form's audit, and return it."""
+        start(page)
+        expect(page).to_have_url(re.compile("/audits/"))
+        return self.backend.audits.get(page.url.rpartition("/")[2])
+
+    def files_of(self, audit):
+        return {(file.field, file.name) for file in self.backend.audits.sources(audit.id)}
 
 
 @contextmanager
@@ -78,6 +90,18 @@ def write_hostile_model(folder):
     ir.save(model, folder / "model.onnx")
     np.savez(folder / "inputs.npz", x=np.linspace(1, 900, 16, dtype=np.float32).reshape(2, 8))
     return folder / "model.onnx", folder / "inputs.npz"
+
+
+def changed(record, **fields):
+    return record.model_copy(update=fields)
+
+
+def start(page):
+    page.get_by_role("button", name="Start the audit").click()
+
+
+def pick(page, chooser, *names):
+    page.set_input_files(f"[name={chooser}]", [MODEL | {"name": name} for name in names])
 
 
 def wait_for_plots(page):

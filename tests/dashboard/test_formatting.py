@@ -1,7 +1,10 @@
 import math
 
+import pytest
+
 from halfcheck.service.dashboard.assets import asset_path
 from halfcheck.service.dashboard.formatting import number, percent
+from halfcheck.service.dashboard.views.options import without_flags
 
 NUMBERS = {
     0: "0",
@@ -28,3 +31,16 @@ def test_the_server_and_the_browser_write_numbers_alike(page):
 
 def test_a_share_is_never_rounded_to_all_or_none():
     assert [percent(share) for share in (0, 1e-6, 0.5, 0.99999, 1)] == ["0%", "0.1%", "50%", "99.9%", "100%"]
+
+
+@pytest.mark.parametrize(
+    ("sentence", "shown"),
+    [
+        ("Set others with --dim NAME=N.", "Set others with “Dimensions”."),
+        ("Use `--keep-fp32 /a/Mul` or (--opset N).", "Use “Keep in fp32: /a/Mul” or (“Opset”)."),
+        ("Widen it with `--range INPUT=LOW:HIGH`.", "Widen it with “Input ranges”."),
+        ("Node a--dim and --unknown stay.", "Node a--dim and --unknown stay."),
+    ],
+)
+def test_a_flag_becomes_the_forms_field(sentence, shown):
+    assert without_flags(sentence) == shown

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from halfcheck.service.audit import AuditOptions, Report, audit
-from tests.dashboard.harness import download, tab_to, wait_for_plots
+from tests.dashboard.harness import download, start, tab_to, wait_for_plots
 from tests.service.harness import PATIENCE, running_server
 
 
@@ -31,12 +31,14 @@ def test_upload_to_download(page, server, example, tmp_path):
     page.goto(server.url)
     page.set_input_files("[name=model]", model)
     page.set_input_files("[name=inputs]", inputs)
-    page.get_by_role("button", name="Start the audit").click()
+    start(page)
     wait_for_report(page)
 
     expect(page.locator("#verdict .badge")).to_have_text("Repaired")
     expect(page.locator("#verdict").get_by_role("link", name="/norm/Pow")).to_be_in_viewport()
     expect(page.get_by_role("link", name="Download fixed model")).to_be_in_viewport()
+
+    expect(page.locator("#changes code").first).to_be_in_viewport()
 
     fixed = tmp_path / "fixed.onnx"
     download(page, "Download fixed model").save_as(fixed)
@@ -66,13 +68,19 @@ def test_the_example_by_keyboard_alone(page, server):
     assert started.value.suggested_filename.endswith(".onnx")
 
 
-def test_inputs_that_do_not_fit_end_on_the_reason(page, server, example, tmp_path):
+def test_inputs_that_do_not_fit_end_on_the_reason_and_can_be_replaced(page, server, example, tmp_path):
     np.savez(tmp_path / "wrong.npz", pixels=np.zeros(3), other=np.zeros(3))
     page.goto(server.url)
     page.set_input_files("[name=model]", example[0])
     page.set_input_files("[name=inputs]", tmp_path / "wrong.npz")
-    page.get_by_role("button", name="Start the audit").click()
+    start(page)
 
     expect(page.locator(".notice .badge")).to_have_text("Failed", timeout=PATIENCE * 1000)
     expect(page.locator(".notice h2")).to_have_text(re.compile("hidden_states"))
-    expect(page.get_by_text("Correct that, then upload again")).to_be_visible()
+
+    page.get_by_role("link", name="Change and audit again").click()
+    page.get_by_role("button", name="Remove wrong.npz").click()
+    page.set_input_files("[name=inputs]", example[1])
+    start(page)
+    wait_for_report(page)
+    expect(page.locator("#verdict .badge")).to_have_text("Repaired")

@@ -2,7 +2,8 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from tests.service.harness import store_queued
+from tests.dashboard.harness import pick, start
+from tests.service.harness import store_done, store_queued
 
 TOKEN = "a-token-for-this-test"
 
@@ -25,10 +26,41 @@ def test_signing_in_opens_the_page_that_was_asked_for_and_the_api(page, site):
     page.get_by_role("button", name="Cancel the audit").click()
     expect(page.locator(".badge")).to_have_text("Cancelled")
 
+    copied = page.context.cookies()
     page.get_by_role("button", name="Sign out").click()
     expect(page.get_by_label("API token")).to_be_visible()
+    page.context.add_cookies(copied)
     page.goto(address)
     expect(page.get_by_label("API token")).to_be_visible()
+
+
+def sign_in(page):
+    page.get_by_label("API token").fill(TOKEN)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+
+
+def test_an_ended_session_loses_no_form_and_shows_no_json(page, site, repaired):
+    page.goto(f"{site.url}/audits/{store_done(site.backend, repaired)}")
+    sign_in(page)
+    page.wait_for_load_state()
+    page.context.clear_cookies()
+    page.get_by_role("link", name="JSON").click()
+    expect(page.get_by_role("alert")).to_contain_text("Your session has ended")
+
+    page.goto(site.url)
+    sign_in(page)
+    page.context.clear_cookies()
+    page.get_by_role("button", name="Audit the built-in example").click()
+    sign_in(page)
+
+    pick(page, "model", "net.onnx")
+    page.context.clear_cookies()
+    start(page)
+    with page.context.expect_page() as opened:
+        page.get_by_role("alert").get_by_role("link", name="Sign in again").click()
+    sign_in(opened.value)
+    assert site.submit(page).model_name == "net.onnx"
 
 
 def test_signing_in_never_leads_to_another_site(site):

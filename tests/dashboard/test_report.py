@@ -1,14 +1,16 @@
 """The report page, on real audits."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 from playwright.sync_api import expect
 
+from halfcheck.service.audit.options import AuditSettings
 from halfcheck.service.dashboard import render_html
 from halfcheck.service.dashboard.formatting import number
-from tests.dashboard.harness import exported_rows, tab_to, traces, wait_for_plots
+from tests.dashboard.harness import changed, exported_rows, tab_to, traces, wait_for_plots
 
 NAMES = "#node-table td.name"
 
@@ -42,6 +44,34 @@ def test_clicking_a_point_chooses_its_tensor(page, site, repaired):
     expect(page.locator("#range-original .hovertext")).to_be_visible()
     point.click(force=True)
     expect(page.get_by_label("Magnitudes in one tensor")).to_have_value(repaired.tensors[0].name)
+
+
+def test_the_histogram_always_names_the_tensor_that_it_shows(page, site, repaired):
+    tensors = [changed(t, maximum=777.0) if t.graph == "rewritten" else t for t in repaired.tensors]
+    site.open_report(page, changed(repaired, tensors=tensors))
+    name, box = repaired.tensors[0].name, page.get_by_label("Magnitudes in one tensor")
+    point = page.locator("#range-rewritten .point").first
+    point.hover(force=True)
+    expect(page.locator("#range-rewritten .hovertext")).to_be_visible()
+    point.click(force=True)
+    expect(page.locator("#tensor-shown")).to_have_text(f"{name} in the rewritten graph")
+    expect(page.locator("#tensor-facts")).to_contain_text("to 777.")
+
+    box.fill("no such tensor")
+    box.blur()
+    expect(box).to_have_value(name)
+
+
+def test_an_exact_name_is_the_first_match(page, site, repaired):
+    names = ["/Mul_1", "/a/Mul", "/Mul"]
+    site.open_report(
+        page, changed(repaired, tensors=[changed(repaired.tensors[0], name=n, node=n) for n in names])
+    )
+    page.get_by_label("Search nodes").fill("/Mul")
+    expect(page.locator(NAMES).first).to_have_text("/Mul")
+    page.get_by_label("Magnitudes in one tensor").fill("/mul")
+    page.keyboard.press("Enter")
+    expect(page.locator("#tensor-shown code")).to_have_text("/Mul")
 
 
 def test_tensors_and_nodes_by_keyboard(page, site, repaired):
@@ -100,6 +130,28 @@ def test_an_unverified_model_is_never_called_fixed(page, site, audit_example):
 def test_a_bf16_report_plots_the_limits_of_bf16(page, site, audit_example):
     site.open_report(page, audit_example(precision="bf16", fixed=None))
     expect(page.locator("#range-original")).to_contain_text("bf16 largest: 3.39e38")
+    expect(page.locator(".diagram .type", has_text="fp16")).to_have_count(0)
+
+
+def test_a_safe_report_with_no_file_has_a_next_step(page, site, safe):
+    site.open_report(page, changed(safe, precision="bf16", fixed=None))
+    page.get_by_role("link", name="audit it in fp16").click()
+    expect(page.locator("[name=precision]")).to_have_value("fp16")
+
+
+def test_with_no_rules_the_page_suggests_the_automatic_repair(page, site, audit_example):
+    site.open_report(page, audit_example(rewrites="none"), settings=AuditSettings(rewrites="none"))
+    expect(page.locator("#verdict")).to_contain_text("No repair was asked for")
+    expect(page.locator("main")).not_to_contain_text(re.compile("attempted fix|After the rewrite"))
+    page.get_by_role("link", name="Try the automatic repair").click()
+    assert site.submit(page).settings.rewrites == "auto"
+
+
+def test_the_verdict_names_a_cpu_fallback_and_survives_printing(page, site, audit_lrn):
+    site.open_report(page, audit_lrn(rewrites="none"))
+    page.emulate_media(media="print")
+    expect(page.locator("#verdict .badge").first).to_be_visible()
+    expect(page.locator("#fallbacks")).to_have_text("WebGPU leaves 1 node on the CPU (predicted): LRN")
 
 
 def test_evidence_and_placement(page, site, audit_lrn):
@@ -129,6 +181,8 @@ def test_it_fits_a_phone_and_follows_the_theme(page, site, request, fixture):
     site.open_report(page, request.getfixturevalue(fixture))
     page.locator("details").evaluate_all("all => all.forEach(details => details.open = true)")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    too_wide = "all => all.filter(table => table.scrollWidth > table.clientWidth).map(t => t.ariaLabel)"
+    assert page.locator(".scroll").evaluate_all(too_wide) == []
 
     label = page.locator("#error-plot .ytick text").first
     light = label.evaluate("text => text.style.fill")

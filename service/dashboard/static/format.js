@@ -22,8 +22,19 @@ function element(tag, properties = {}, ...children) {
   return made;
 }
 
-// The server writes times in UTC.
-for (const time of document.querySelectorAll("time")) {
-  time.title = time.textContent;
-  time.textContent = new Date(time.dateTime).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+function formatSize(bytes) {
+  const step = Math.min(Math.floor(Math.log10(bytes || 1) / 3), 4);
+  return `${formatNumber(bytes / 1000 ** step)} ${["bytes", "kB", "MB", "GB", "TB"][step]}`;
 }
+
+const formatTime = (time) => new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+
+// The server writes times in UTC.
+function localiseTimes(part) {
+  for (const time of part.querySelectorAll("time")) {
+    time.title = time.textContent;
+    time.textContent = formatTime(time.dateTime);
+  }
+}
+
+localiseTimes(document);

@@ -12,6 +12,7 @@
     { key: "op_type", title: "Op" },
     { key: "finding", title: "Finding", cell: findingCell, sortKey: "severityRank" },
     { key: "peak", title: "Peak", numeric: true, largestFirst: true },
+    ...(report.original.some((tensor) => tensor.bound !== null) ? [{ key: "bound", title: "Bound", numeric: true, largestFirst: true }] : []),
     { key: "headroom", title: "Headroom", numeric: true },
     { key: "overflowed", title: "Overflowed", numeric: true, largestFirst: true },
     { key: "flushed", title: "Flushed", numeric: true, largestFirst: true },
@@ -21,7 +22,7 @@
   ];
   const CSV_FIELDS = [
     "node", "op_type", "tensor", "dtype", "shape", "severity", "finding", "minimum", "maximum", "peak",
-    "smallest", "headroom", "overflowed", "flushed", "own_error", "error", "kept_in_fp32", "runs_on",
+    "smallest", "headroom", "overflowed", "flushed", "own_error", "error", "kept_in_fp32", "runs_on", "bound",
   ];
   const table = byId("node-table");
   const view = { column: columns[0], descending: false, page: 0, rows };
@@ -69,13 +70,15 @@
   function cell(row, column) {
     if (column.cell) return column.cell(row);
     const value = row[column.key];
-    return column.numeric
-      ? element("td", { className: "num" }, formatNumber(value))
-      : element("td", { className: "nowrap" }, value);
+    const made = element("td", { className: column.numeric ? "num" : "nowrap" }, column.numeric ? formatNumber(value) : value);
+    made.dataset.label = column.title;
+    return made;
   }
 
   function select() {
-    const words = byId("node-search").value.toLowerCase().split(/\s+/);
+    const typed = byId("node-search").value.trim();
+    const words = typed.toLowerCase().split(/\s+/);
+    const exactness = (row) => (row.node === typed ? 3 : row.tensor === typed ? 2 : Number(row.node.toLowerCase() === typed.toLowerCase()));
     const key = view.column.sortKey ?? view.column.key;
     const value = (row) => (Number.isNaN(row[key]) ? Infinity : (row[key] ?? null));
     const matches = (row) => {
@@ -83,6 +86,7 @@
       return words.every((word) => row.text.includes(word));
     };
     view.rows = rows.filter(matches).sort((first, second) => {
+      if (typed && exactness(first) !== exactness(second)) return exactness(second) - exactness(first);
       const [a, b] = [value(first), value(second)];
       // Rows without a value go last in either direction.
       if (a === null || b === null) return (a === null) - (b === null);
@@ -117,9 +121,7 @@
   function exportCsv() {
     const lines = [CSV_FIELDS, ...view.rows.map((row) => CSV_FIELDS.map((field) => csvField(row[field])))];
     // Without the byte order mark, Excel misreads names that are not ASCII.
-    const file = new Blob(["\ufeff", ...lines.map((line) => `${line.join(",")}\r\n`)], { type: "text/csv" });
-    const download = `${report.model.replace(/\.onnx$/i, "")}-nodes.csv`;
-    element("a", { href: URL.createObjectURL(file), download }).click();
+    saveFile("nodes.csv", ["\ufeff", ...lines.map((line) => `${line.join(",")}\r\n`)], "text/csv");
   }
 
   for (const column of columns) {

@@ -63,7 +63,9 @@ function limitLine(axis, value, text, label, dash = "dash") {
 
 const ABOVE_LINE = { xanchor: "right", yanchor: "bottom" };
 
-// `onPick` gets the customdata of a clicked point.
+const axisTitle = (text) => ({ text, standoff: 6, font: { size: 12 } });
+
+// `onPick` gets the customdata of a clicked point, and the meta of its trace.
 async function drawPlot(plot, traces, { xaxis, yaxis, limits = [], rightMargin = 8, onPick }) {
   const isNew = !plot.on;
   const axis = { gridcolor: colour("grid"), linecolor: colour("line"), zeroline: false, ticklabelstandoff: 4 };
@@ -90,18 +92,21 @@ async function drawPlot(plot, traces, { xaxis, yaxis, limits = [], rightMargin =
     // Plotly's own tool bar has a button that uploads the chart. A double click resets the zoom.
     { displayModeBar: false, showSendToCloud: false, plotlyServerURL: "", responsive: true, typesetMath: false, showTips: false },
   );
-  if (isNew && onPick) plot.on("plotly_click", ({ points }) => onPick(points[0].customdata));
+  if (isNew && onPick) plot.on("plotly_click", ({ points }) => onPick(points[0].customdata, points[0].data.meta));
 }
 
-// Runs each drawing in a task of its own, so the page answers in between, and again when the theme changes.
-function keepDrawn(...drawings) {
-  async function drawAll() {
-    for (const draw of drawings) {
-      await new Promise((resume) => setTimeout(resume));
-      await draw();
-    }
-    document.body.dataset.plots = "drawn";
+const drawings = [];
+
+// Runs each drawing in a task of its own, so the page answers in between.
+async function drawAll() {
+  for (const draw of drawings) {
+    await new Promise((resume) => setTimeout(resume));
+    await draw();
   }
-  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
-  drawAll();
+  document.body.dataset.plots = "drawn";
 }
+
+// Draws once every script has run, and again when the theme changes.
+const keepDrawn = (...more) => drawings.push(...more);
+document.addEventListener("DOMContentLoaded", drawAll);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);

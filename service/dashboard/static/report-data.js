@@ -15,3 +15,13 @@ for (const graph of ["original", "rewritten"]) {
     return tensor;
   });
 }
+
+function saveFile(suffix, parts, type) {
+  const download = `${report.model.replace(/\.onnx$/i, "")}-${suffix}`;
+  element("a", { href: URL.createObjectURL(new Blob(parts, { type })), download }).click();
+}
+
+for (const button of document.querySelectorAll("[data-save]")) {
+  const list = button.dataset.save;
+  button.addEventListener("click", () => saveFile(`${list.replaceAll("_", "-")}.json`, [JSON.stringify(report[list], null, 1), "\n"], "application/json"));
+}

@@ -7,10 +7,10 @@
   const GRAPHS = ["original", "rewritten"].filter((graph) => report[graph].length);
   const TITLES = { original: "Original", rewritten: "Rewritten" };
   const named = Object.fromEntries(GRAPHS.map((graph) => [graph, new Map(report[graph].map((t) => [t.name, t]))]));
-  const find = (name) => named.original.get(name) ?? named.rewritten?.get(name);
+  const find = (name, graph = "original") => named[graph].get(name) ?? named.rewritten?.get(name) ?? named.original.get(name);
   const ranges = precision === "fp16" ? logScale(-12, 12, { step: 4 }) : logScale(-45, 45, { step: 15 });
   const few = report.original.length < 60;
-  let chosen = report.blamed_tensors.map(find).find(Boolean) ?? report.original.reduce((a, b) => (b.peak > a.peak ? b : a));
+  let chosen = report.blamed_tensors.map((name) => find(name)).find(Boolean) ?? report.original.reduce((a, b) => (b.peak > a.peak ? b : a));
 
   const tail = (name, length) => (name.length > length ? `…${name.slice(1 - length)}` : name);
   const heading = (t) => `${plainText(tail(t.name, 70))}<br>${plainText(t.op_type)}, ${t.dtype}`;
@@ -21,6 +21,7 @@
       x: tensors.map(x),
       y: tensors.map(y),
       customdata: tensors.map((t) => t.name),
+      meta: tensors[0]?.graph,
       hovertext: tensors.map((t) => `${heading(t)}<br>${describe(t)}`),
       hoverinfo: "text",
       ...style,
@@ -29,7 +30,7 @@
 
   function drawAlongGraph(id, traces, tensors, layout) {
     const count = tensors.length;
-    const title = { text: "Tensor, in graph order", standoff: 6, font: { size: 12 } };
+    const title = axisTitle("Tensor, in graph order");
     const xaxis = { title, range: [0.5 - count * 0.005, count * 1.005 + 0.5], tickformat: ",d", dtick: count < 10 ? 1 : undefined };
     if (byId(id).clientWidth > 80 * count) {
       const names = tensors.map((t) => plainText(t.name.length <= 13 ? t.name : tail(t.op_type, 13)));
@@ -40,7 +41,8 @@
 
   function drawRange(graph) {
     const tensors = report[graph].filter((t) => t.peak > 0);
-    const describe = (t) => `${formatNumber(t.smallest)} to ${formatNumber(t.peak)}`;
+    const bound = (t) => (t.bound === null ? "" : t.bound < Infinity ? `<br>at most ${formatNumber(t.bound)} in the domain` : "<br>no bound is proved");
+    const describe = (t) => `${formatNumber(t.smallest)} to ${formatNumber(t.peak)}${bound(t)}`;
     const peaks = (some, style) => series(some, (t) => t.position, (t) => ranges.place(t.peak), describe, style);
     const beyond = tensors.filter((t) => t.peak > limits.largest);
     const plotWidth = byId(`range-${graph}`).clientWidth;
@@ -57,6 +59,11 @@
       peaks(tensors, { name: "Largest", mode: few ? "markers" : "lines", line: { color: colour(graph), width: 1, shape: "hvh" }, marker: { color: colour(graph), size: 10 } }),
       peaks(beyond.filter((t) => !staysInFp32(t)), { name: `Overflows ${precision}`, mode: "markers", marker: { color: colour("bad"), symbol: "triangle-up", size: few ? 14 : 8 } }),
       peaks(beyond.filter(staysInFp32), { name: "Large, but held in fp32", mode: "markers", marker: { color: colour("good"), symbol: "diamond-open", size: few ? 14 : 7 } }),
+      series(report[graph].filter((t) => t.bound > 0), (t) => t.position, (t) => ranges.place(t.bound), describe, {
+        name: "Bound in the domain",
+        mode: "markers",
+        marker: { symbol: "line-ew", size: few ? 16 : 3, line: { color: colour("caution"), width: few ? 2 : 1.5 } },
+      }),
     ];
     // Where there is room, the limits are named beside the plot and cover nothing.
     const isRoomy = plotWidth > 700;
@@ -95,13 +102,14 @@
     });
   }
 
+  // The chosen tensor is filled, and its namesake in the other graph is an outline.
   function histogramTrace(tensor) {
     const [first, ...counts] = tensor.histogram;
     const total = counts.reduce((sum, count) => sum + count, 0);
     const bins = counts.map((count, at) => ({ low: 2 ** (first + at), share: count / total }));
     const span = ({ low }) =>
       low <= 2 ** -30 ? `below ${formatNumber(2 * low)}` : low >= 2 ** 21 ? `${formatNumber(low)} and above` : `${formatNumber(low)} to ${formatNumber(2 * low)}`;
-    const isOriginal = tensor.graph === "original";
+    const isChosen = tensor === chosen;
     // An outline of steps, since bars have no even width on a log axis.
     return {
       name: TITLES[tensor.graph],
@@ -110,20 +118,22 @@
       hovertext: ["", ...bins.flatMap((bin) => Array(2).fill(`${span(bin)}: ${formatNumber(100 * bin.share)}%`)), ""],
       hoverinfo: "text",
       mode: "lines",
-      fill: isOriginal ? "tozeroy" : "none",
-      fillcolor: colour("original-soft"),
-      line: { color: colour(tensor.graph), width: 1.5, dash: isOriginal ? "solid" : "2px,2px" },
+      fill: isChosen ? "tozeroy" : "none",
+      fillcolor: colour(`${tensor.graph}-soft`),
+      line: { color: colour(tensor.graph), width: 1.5, dash: isChosen ? "solid" : "2px,2px" },
     };
   }
 
   function drawHistogram() {
     const t = chosen;
+    byId("tensor-shown").replaceChildren(element("code", {}, t.name), ` in the ${t.graph} graph`);
     byId("tensor-facts").textContent =
       `${t.op_type}, ${t.dtype} [${t.shape.join(", ")}], from ${formatNumber(t.minimum)} to ${formatNumber(t.maximum)}. ` +
-      `Values overflowed: ${formatNumber(t.overflowed)}. Flushed to zero: ${formatNumber(t.flushed)}.`;
-    const versions = GRAPHS.map((graph) => named[graph].get(t.name)).filter(Boolean);
+      `Values overflowed: ${formatNumber(t.overflowed)}. Flushed to zero: ${formatNumber(t.flushed)}.` +
+      (t.bound !== null && t.bound < Infinity ? ` At most ${formatNumber(t.bound)} in the domain.` : "");
+    const versions = [t, ...GRAPHS.map((graph) => named[graph].get(t.name)).filter((other) => other && other !== t)];
     return drawPlot(byId("histogram-plot"), versions.map(histogramTrace), {
-      xaxis: { ...logScale(-9, 6, { step: 3 }).axis, range: [-9.3, 7], title: { text: "Magnitude in fp32", standoff: 6, font: { size: 12 } } },
+      xaxis: { ...logScale(-9, 6, { step: 3 }).axis, range: [-9.3, 7], title: axisTitle("Magnitude in fp32") },
       // A log scale, because the few outliers that overflow would vanish on a linear one.
       yaxis: { type: "log", range: [-5.5, 0.5], fixedrange: true, tickvals: [1, 1e-2, 1e-4], ticktext: ["100%", "1%", "0.01%"] },
       limits: precision !== "fp16" ? [] : [
@@ -135,30 +145,35 @@
 
   const nameBox = byId("tensor-name");
 
-  function reveal(name) {
+  function reveal(name, graph) {
     nameBox.value = name;
-    chosen = find(name);
+    chosen = find(name, graph);
     drawHistogram();
     byId("histogram").focus({ preventScroll: true });
     byId("histogram").scrollIntoView({ block: "nearest" });
   }
 
+  // The shortest come first, so an exact name leads.
+  function matchingNames() {
+    const typed = nameBox.value.trim().toLowerCase();
+    const names = [...new Set(GRAPHS.flatMap((graph) => [...named[graph].keys()]))];
+    return names.filter((name) => name.toLowerCase().includes(typed)).sort((a, b) => a.length - b.length).slice(0, 50);
+  }
+
   nameBox.value = chosen.name;
   nameBox.addEventListener("focus", () => nameBox.select());
+  nameBox.addEventListener("blur", () => (nameBox.value = chosen.name));
   nameBox.addEventListener("input", () => {
-    const typed = nameBox.value.toLowerCase();
-    const names = [...new Set(GRAPHS.flatMap((graph) => [...named[graph].keys()]))];
-    const matches = names.filter((name) => name.toLowerCase().includes(typed)).slice(0, 50);
-    byId("tensor-names").replaceChildren(...matches.map((value) => element("option", { value })));
+    byId("tensor-names").replaceChildren(...matchingNames().map((value) => element("option", { value })));
     if (!find(nameBox.value)) return;
     chosen = find(nameBox.value);
     drawHistogram();
   });
   nameBox.addEventListener("keydown", ({ key }) => {
     if (key !== "Enter" || find(nameBox.value)) return;
-    const best = byId("tensor-names").options[0];
-    if (best) reveal(best.value);
-    else byId("tensor-facts").textContent = "No tensor has that name. The plot still shows the last one.";
+    const [best] = matchingNames();
+    if (best) reveal(best);
+    else byId("tensor-shown").replaceChildren("No tensor has that name. This is still ", element("code", {}, chosen.name));
   });
   document.addEventListener("click", ({ target }) => {
     const name = target.closest("[data-tensor]")?.dataset.tensor;

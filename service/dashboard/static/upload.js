@@ -1,131 +1,101 @@
-// The upload form: drop zones, options, and the request with its progress.
+// Sends the upload form, shows the progress, and keeps the form from being lost by a click elsewhere.
 "use strict";
 
 (() => {
   const form = byId("upload");
-  const { model, inputs } = form.elements;
-  const SAMPLE = /\.(npz|npy|json|safetensors|pb)$/i;
-  let request = null;
+  const MOST_FILES = 500;
+  let sending = null;
+  let isTouched = false;
 
-  const totalSize = (files) => files.reduce((sum, file) => sum + file.size, 0);
+  const totalSize = (entries) => entries.reduce((sum, { size }) => sum + size, 0);
+  const toUpload = () => choosers.chosen().filter(({ file }) => file);
 
-  function formatSize(bytes) {
-    const step = Math.min(Math.floor(Math.log10(bytes || 1) / 3), 4);
-    return `${formatNumber(bytes / 1000 ** step)} ${["bytes", "kB", "MB", "GB", "TB"][step]}`;
+  function whyNotReady() {
+    if (!choosers.chosen().some(({ list }) => list === "model")) return "Choose a model first.";
+    const [size, limit] = [totalSize(toUpload()), Number(form.dataset.limit)];
+    if (size > limit) return `The files are ${formatSize(size)}, and this server takes up to ${formatSize(limit)}.`;
+    return toUpload().length > MOST_FILES ? `One upload takes up to ${MOST_FILES} files. Put them in a zip.` : null;
   }
 
-  function showChosen(input) {
-    const files = [...input.files];
-    const names = files.slice(0, 3).map((file) => file.name).join(", ");
-    const more = files.length > 3 ? ` and ${files.length - 3} more` : "";
-    const zone = input.closest(".drop");
-    zone.querySelector(".chosen").textContent = files.length ? `${names}${more} (${formatSize(totalSize(files))})` : "";
-    zone.querySelector(".clear").hidden = !files.length;
-    showProblem("");
-  }
-
-  function choose(input, files) {
-    const list = new DataTransfer();
-    for (const file of files) list.items.add(file);
-    input.files = list.files;
-    showChosen(input);
-  }
-
-  // A drop anywhere counts, since a miss would make the browser leave the page for the file.
-  function acceptDrop(event) {
-    event.preventDefault();
-    form.classList.remove("dragging");
-    if ([...event.dataTransfer.items].some((item) => item.webkitGetAsEntry()?.isDirectory)) {
-      return showProblem("A folder cannot be uploaded. Drop its files, or a zip of it.");
-    }
-    const files = [...event.dataTransfer.files];
-    const onInputs = event.target.closest?.(".drop")?.contains(inputs);
-    const samples = files.filter((file) => SAMPLE.test(file.name) || (onInputs && !/\.onnx$/i.test(file.name)));
-    const rest = files.filter((file) => !samples.includes(file));
-    if (samples.length) choose(inputs, samples);
-    if (rest.length) choose(model, rest);
-  }
-
-  function whyNotReady(fields) {
-    if (!model.files.length) return "Choose a model first.";
-    if (!fields.getAll("rewrites").some(Boolean)) return "Tick at least one rule, or choose Automatic.";
-    const [size, limit] = [totalSize([...model.files, ...inputs.files]), Number(form.dataset.limit)];
-    return size > limit ? `The files are ${formatSize(size)}, and this server takes up to ${formatSize(limit)}.` : null;
-  }
-
-  function readFields() {
-    const fields = new FormData(form);
-    const dims = fields.get("dim").split(",").map((dim) => dim.trim().replace(/\s*=\s*/, "="));
-    fields.delete("dim");
-    for (const dim of dims) fields.append("dim", dim);
-    if (!fields.has("device")) fields.set("device", "none");
-    return fields;
-  }
-
-  function showSending(sending) {
-    byId("sending").hidden = byId("stop").hidden = !sending;
-    byId("start").hidden = sending;
-    byId(sending ? "stop" : "start").focus();
+  // Start keeps its place and the focus, so a second click or key cannot land on Stop.
+  function showSending(now) {
+    sending = now;
+    byId("sending").hidden = byId("stop").hidden = !now;
+    byId("start").ariaDisabled = Boolean(now);
   }
 
   function showSent({ loaded, total }) {
-    Object.assign(byId("upload-progress"), { max: total, value: loaded });
-    byId("sent").textContent = loaded < total ? `Uploading: ${formatSize(loaded)} of ${formatSize(total)}` : "Storing the upload";
+    sending.isSent = loaded >= total;
+    Object.assign(byId("upload-progress"), { max: total || 1, value: loaded });
+    if (!sending.isStopped) byId("sent").textContent = sending.isSent ? "Storing the upload" : `Uploading: ${formatSize(loaded)} of ${formatSize(total)}`;
+  }
+
+  async function finish({ request, isStopped }) {
+    if (request.status === 202 && !isStopped) {
+      sending.isAccepted = byId("stop").hidden = true;
+      return location.assign(`/audits/${request.response.id}`);
+    }
+    if (request.status === 202) await callApi("DELETE", request.response.id, () => {});
+    else if (request.status) showRefusal(request.status, request.response, fields.explain);
+    else if (!isStopped) showProblem("The upload broke off. Check that the server is running and that the files have not changed, then try again.");
+    if (isStopped) byId("start").focus();
+    showSending(null);
   }
 
   // XMLHttpRequest, because fetch cannot report how much it has sent.
-  function send(fields) {
-    request = Object.assign(new XMLHttpRequest(), { responseType: "json" });
+  function send() {
+    const body = fields.read();
+    for (const { list, name, file, sha256 } of choosers.chosen()) {
+      if (file) body.append(list, file, name);
+      else body.append(`${list}_upload`, `${name}=${sha256}`);
+    }
+    const request = Object.assign(new XMLHttpRequest(), { responseType: "json" });
     request.upload.addEventListener("progress", showSent);
-    request.addEventListener("load", () => {
-      if (request.status === 202) location.assign(`/audits/${request.response.id}`);
-      else showRefusal(request.status, request.response);
-    });
-    request.addEventListener("error", () => showProblem("The upload broke off. Check that the server is running and that the files have not changed, then try again."));
-    request.addEventListener("loadend", () => showSending(false));
+    request.addEventListener("loadend", () => finish(sending));
     request.open("POST", AUDITS);
-    showSent({ loaded: 0, total: totalSize([...model.files, ...inputs.files]) });
-    showSending(true);
-    request.send(fields);
-  }
-
-  function showRules() {
-    const named = form.querySelector("[name=rewrites]:checked").value === "";
-    byId("rules").hidden = byId("rules").disabled = !named;
+    showSending({ request });
+    showSent({ loaded: 0, total: totalSize(toUpload()) });
+    request.send(body);
   }
 
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    if (byId("start").hidden) return;
-    const fields = readFields();
-    const reason = whyNotReady(fields);
-    showProblem(reason ?? "");
-    if (!reason) send(fields);
+    if (sending) return;
+    const reason = fields.whyInvalid() ?? whyNotReady();
+    showProblem(reason);
+    if (!reason) send();
   });
-  form.addEventListener("change", ({ target }) => {
-    if (target.type === "file") showChosen(target);
-    if (target.type === "radio") showRules();
-    // The API takes `auto` or named devices, not both.
-    if (target.name === "device" && target.checked) {
-      for (const box of form.elements.device) box.checked &&= (box.value === "auto") === (target.value === "auto");
-    }
+  // Once the server has every byte, hanging up would not stop it. The audit is deleted when its id arrives.
+  onSingleClick(byId("stop"), () => {
+    sending.isStopped = true;
+    byId("sent").textContent = "Stopping";
+    if (!sending.isSent) sending.request.abort();
   });
-  for (const input of [model, inputs]) {
-    input.closest(".drop").querySelector(".clear").addEventListener("click", () => {
-      choose(input, []);
-      input.focus();
+  for (const type of ["input", "files"]) {
+    form.addEventListener(type, () => {
+      isTouched = true;
+      showProblem();
     });
   }
-  byId("stop").addEventListener("click", () => request.abort());
-  document.addEventListener("dragover", (event) => {
-    event.preventDefault();
-    form.classList.add("dragging");
+
+  document.addEventListener("click", ({ target }) => {
+    const link = target.closest("a[href]:not([data-list-page], [data-leaves])");
+    if (link && (isTouched || sending) && link.href.split("#")[0] !== location.href.split("#")[0]) link.target = "_blank";
   });
-  document.addEventListener("dragleave", () => form.classList.remove("dragging"));
-  document.addEventListener("drop", acceptDrop);
-  // Going back restores the form's values without any event.
-  addEventListener("pageshow", () => {
-    [model, inputs].forEach(showChosen);
-    showRules();
+  addEventListener("beforeunload", (event) => {
+    if (sending && !sending.isAccepted) event.preventDefault();
+  });
+
+  const example = byId("example");
+  const showExampleSent = (isSent) => example?.querySelector("button").setAttribute("aria-disabled", isSent);
+  example?.addEventListener("submit", (event) => {
+    if (example.querySelector("[aria-disabled=true]")) return event.preventDefault();
+    example.target = isTouched || sending ? "_blank" : "";
+    showExampleSent(true);
+    if (example.target) setTimeout(showExampleSent, 2000, false);
+  });
+  addEventListener("pageshow", ({ persisted }) => {
+    showExampleSent(false);
+    if (persisted && sending?.isAccepted) showSending(null);
   });
 })();

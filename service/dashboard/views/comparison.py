@@ -3,21 +3,20 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from halfcheck.service.audit.options import AuditSettings
 from halfcheck.service.audit.report import Report
-from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.report.runs import Run
-from halfcheck.service.gate.decision import BASELINE_SLACK
+from halfcheck.service.dashboard.views.finding_changes import FindingChange, follow_findings
+from halfcheck.service.dashboard.views.options import TITLES
+from halfcheck.service.gate import BASELINE_SLACK
 
 Direction = Literal["better", "worse", "same"]
 
-
-@dataclass
-class FindingChange:
-    finding: Finding
-    number: int
-    """Its anchor in its own report."""
-    nodes: list[str]
-    """Those of its nodes where the other report lacks it."""
+# Errors under this share of the tolerance are all as good as each other.
+_NEGLIGIBLE = 0.01
+# The report itself tells whether these made a difference.
+_SETTINGS_IN_REPORT = ("precision", "tolerance", "devices", "predict", "dims", "seed")
+_NAMING = ("name", "labels", "pick")
 
 
 @dataclass
@@ -26,17 +25,20 @@ class RunChange:
     after: Run | None
     run: Run
     """Either of the two, for what they share: graph, precision and device."""
+    tolerances: tuple[float, float]
 
     @property
     def direction(self) -> Direction | None:
         if not (self.before and self.after) or self.before.error is None or self.after.error is None:
             return None
-        if self.before.passed != self.after.passed:
+        if self.before.passed != self.after.passed and self.tolerances[0] == self.tolerances[1]:
             return "better" if self.after.passed else "worse"
+        floor = _NEGLIGIBLE * min(self.tolerances)
+        was, now = max(self.before.error, floor), max(self.after.error, floor)
         # As in the gate, a change within the rounding between machines is none.
-        if self.after.error > self.before.error * BASELINE_SLACK:
+        if now > was * BASELINE_SLACK:
             return "worse"
-        return "better" if self.before.error > self.after.error * BASELINE_SLACK else "same"
+        return "better" if was > now * BASELINE_SLACK else "same"
 
     @property
     def placed(self) -> bool:
@@ -55,32 +57,49 @@ class RunChange:
 class Comparison:
     before: Report
     after: Report
-    new: list[FindingChange]
-    vanished: list[FindingChange]
     runs: list[RunChange]
     caveats: list[str]
+    """What differs besides the model."""
+    samples_unknown: bool
+    """They look alike, but a report is too old to tell whether their values are the same."""
+    new: list[FindingChange]
+    grown: list[FindingChange]
+    persisting: list[FindingChange]
+    vanished: list[FindingChange]
+    unchecked: list[FindingChange]
+    """Faults of a device that only one of the two audits tried."""
 
 
-def compare(before: Report, after: Report) -> Comparison:
+def compare(before: Report, after: Report, *settings: AuditSettings) -> Comparison:
+    """`settings` are those of the two audits."""
     earlier, later = ({(r.device, r.precision, r.graph): r for r in each.runs} for each in (before, after))
+    tolerances = (before.tolerance, after.tolerance)
+    same_samples = _same_samples(before, after)
+    differs = {
+        "precision": before.precision != after.precision,
+        "tolerance": before.tolerance != after.tolerance,
+        "samples": same_samples is False,
+        "reference": _reference(before) != _reference(after),
+        "devices": _devices(before) != _devices(after),
+        "model's inputs or outputs": (before.model.inputs, before.model.outputs)
+        != (after.model.inputs, after.model.outputs),
+    }
+    for name in AuditSettings.model_fields:
+        if settings and name not in _SETTINGS_IN_REPORT + _NAMING:
+            differs[f"option “{TITLES.get(name, name)}”"] = getattr(settings[0], name) != getattr(
+                settings[1], name
+            )
+    fates = follow_findings(before, after)
     return Comparison(
         before,
         after,
-        new=_findings_only_in(after, before),
-        vanished=_findings_only_in(before, after),
-        runs=[RunChange(earlier.get(key), later.get(key), run) for key, run in (earlier | later).items()],
-        caveats=_caveats(before, after),
+        runs=[
+            RunChange(earlier.get(k), later.get(k), run, tolerances) for k, run in (earlier | later).items()
+        ],
+        caveats=[what for what, changed in differs.items() if changed],
+        samples_unknown=same_samples is None,
+        **{str(fate): changes for fate, changes in fates.items()},
     )
-
-
-def _findings_only_in(report: Report, other: Report) -> list[FindingChange]:
-    """Compared node by node, so that a fault that spreads, or that turns from a risk to an error, is new."""
-    known = {(f.severity, f.kind, f.device, node) for f in other.findings for node in f.nodes or [f.node]}
-    return [
-        FindingChange(f, number, nodes)
-        for number, f in enumerate(report.findings, start=1)
-        if (nodes := [n for n in f.nodes or [f.node] if (f.severity, f.kind, f.device, n) not in known])
-    ]
 
 
 def _newly_on_cpu(before: Run | None, after: Run | None) -> list[str]:
@@ -90,12 +109,17 @@ def _newly_on_cpu(before: Run | None, after: Run | None) -> list[str]:
     return [placed.node for placed in after.placement if placed.fallback and placed.node not in already]
 
 
-def _caveats(before: Report, after: Report) -> list[str]:
-    differs = {
-        "precision": before.precision != after.precision,
-        "tolerance": before.tolerance != after.tolerance,
-        "samples": before.samples != after.samples,
-        "model's inputs or outputs": (before.model.inputs, before.model.outputs)
-        != (after.model.inputs, after.model.outputs),
-    }
-    return [what for what, changed in differs.items() if changed]
+def _same_samples(before: Report, after: Report) -> bool | None:
+    if all(sample.digest for sample in (*before.samples, *after.samples)):
+        return {sample.digest for sample in before.samples} == {sample.digest for sample in after.samples}
+    was, now = (sorted((s.generated, sorted(s.shapes.items())) for s in r.samples) for r in (before, after))
+    return None if was == now else False
+
+
+def _reference(report: Report) -> tuple[int, int] | None:
+    return (report.reference.node_count, report.reference.weight_bytes) if report.reference else None
+
+
+def _devices(report: Report) -> set[tuple[str, str, str | None]]:
+    runs = (run for run in report.runs if run.graph == "original" and run.precision == report.precision)
+    return {(run.device, run.evidence, run.adapter) for run in runs if run.device != "cpu"}

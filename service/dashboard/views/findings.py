@@ -1,8 +1,13 @@
-"""Findings grouped by their cause."""
+"""Findings grouped by their cause, with the changes that mend them."""
 
 from dataclasses import dataclass
 
+from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.findings import Finding, Severity
+from halfcheck.service.audit.report.repair import Rewrite
+from halfcheck.service.dashboard.formatting import tail
+
+_NAME_LENGTH = 36
 
 
 @dataclass
@@ -19,3 +24,14 @@ def group_by_cause(findings: list[Finding]) -> list[Cause]:
         key = (finding.severity, finding.kind)
         causes.setdefault(key, Cause(*key, findings={})).findings[number] = finding
     return list(causes.values())
+
+
+def applied_rewrites(report: Report, finding: Finding) -> list[Rewrite]:
+    """One for each rule. A rule may be recorded at a neighbour of the finding's node."""
+    kept = [rewrite for rewrite in report.rewrites if rewrite.status == "kept"]
+    named = {rewrite.rule: rewrite for rewrite in reversed(kept) if rewrite.rule in finding.applied}
+    return list((named | {r.rule: r for r in kept if finding.node in r.nodes}).values())
+
+
+def stretch_name(nodes: list[str]) -> str:
+    return f"{tail(nodes[0], _NAME_LENGTH)} to {tail(nodes[-1], _NAME_LENGTH)} ({len(nodes):,} nodes)"

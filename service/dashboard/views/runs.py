@@ -1,10 +1,37 @@
 """Runs side by side, and the nodes that they left on the CPU."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.base import GraphName
-from halfcheck.service.audit.report.runs import Run
+from halfcheck.service.audit.report.runs import OutputMetrics, Run
+from halfcheck.service.audit.report.tasks import TaskFigures
+from halfcheck.service.dashboard import formatting
+
+_PASSING_OUTPUTS_SHOWN = 6
+
+
+@dataclass
+class Metric:
+    field: str
+    title: str
+    write: Callable[[float | None], str] = formatting.number
+
+
+_METRICS = (
+    Metric("worst_row", "Worst row"),
+    Metric("worst_column", "Worst column"),
+    Metric("max_absolute", "Max absolute"),
+    Metric("max_relative", "Max relative"),
+    Metric("cosine", "Cosine", formatting.cosine),
+    Metric("snr_db", "SNR, dB"),
+    Metric("max_ulps", "Max ULPs"),
+    Metric("new_non_finite", "New non-finite"),
+    Metric("top1_agreement", "Top-1", formatting.percent),
+    Metric("mismatches", "Mismatches"),
+)
 
 
 @dataclass
@@ -21,6 +48,12 @@ class RunRow:
     def shared_note(self) -> str | None:
         notes = [run.note for run in self.runs.values()]
         return notes[0] if notes == [notes[0]] * 2 else None
+
+
+@dataclass
+class TaskRow:
+    run: Run
+    task: TaskFigures
 
 
 @dataclass
@@ -58,3 +91,30 @@ def fallback_groups(run: Run) -> list[FallbackGroup]:
         for (intended, reason), nodes in by_reason.items()
     ]
     return sorted(groups, key=lambda group: (group.intended, -len(group.nodes)))
+
+
+def metric_columns(runs: list[Run]) -> list[Metric]:
+    """Those that some output has."""
+    outputs = [output for run in runs for output in run.outputs]
+    return [m for m in _METRICS if any(getattr(output, m.field) is not None for output in outputs)]
+
+
+def sample_rows(runs: list[Run]) -> dict[str, list[tuple[bool | None, float | None]]]:
+    """Whether each sample passes in each run, and its largest error there."""
+    rows: dict[str, list[tuple[bool | None, float | None]]] = defaultdict(lambda: [(None, None)] * len(runs))
+    for column, run in enumerate(runs):
+        for result in run.samples:
+            errors = [output.relative_l2 for output in result.outputs]
+            rows[result.sample][column] = (all(o.passed for o in result.outputs), max(errors, default=None))
+    return rows
+
+
+def shown_outputs(run: Run) -> tuple[list[OutputMetrics], list[OutputMetrics]]:
+    """Those that get a row, and those that share one: a decoder has dozens."""
+    folded = [output for output in run.outputs if output.passed][_PASSING_OUTPUTS_SHOWN:]
+    names = {output.name for output in folded}
+    return [output for output in run.outputs if output.name not in names], folded
+
+
+def task_rows(report: Report) -> list[TaskRow]:
+    return [TaskRow(run, task) for run in report.runs for task in run.tasks]

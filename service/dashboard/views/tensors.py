@@ -10,6 +10,7 @@ from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.findings import TensorStats
 from halfcheck.service.dashboard import formatting
 from halfcheck.service.dashboard.views.runs import placed_runs
+from halfcheck.service.dashboard.views.steps import stepped_runs
 
 # gpu.formats knows these too, but importing it would load ONNX Runtime into the server.
 _LIMITS = {
@@ -17,7 +18,7 @@ _LIMITS = {
     "bf16": {"largest": (2 - 2**-7) * 2**127, "normal": 2**-126, "smallest": 2**-133},
 }
 _PLAIN_FIELDS = ("name", "node", "op_type", "dtype", "shape", "overflowed", "flushed")
-_FLOAT_FIELDS = ("minimum", "maximum", "peak", "smallest", "headroom", "own_error", "error")
+_FLOAT_FIELDS = ("minimum", "maximum", "peak", "smallest", "headroom", "own_error", "error", "bound")
 
 
 def browser_data(report: Report) -> dict[str, Any]:
@@ -31,13 +32,27 @@ def browser_data(report: Report) -> dict[str, Any]:
         "float_fields": _FLOAT_FIELDS,
         "original": [_row(tensor) for tensor in report.tensors if tensor.graph == "original"],
         "rewritten": [_row(tensor) for tensor in report.tensors if tensor.graph == "rewritten"],
-        "nodes": list(_all_nodes(report).items()),
+        "nodes": list(all_nodes(report).items()),
         "findings": [
             [finding.severity, formatting.label(finding.kind), finding.nodes or [finding.node]]
             for finding in report.findings
         ],
         "blamed_tensors": [finding.tensor for finding in report.findings],
         "fp32_nodes": report.fixed.fp32_nodes if report.fixed else [],
+        "tradeoffs": [[point.cost_against_fp32, json_number(point.error)] for point in report.tradeoffs],
+        "nodes_to_exclude": report.reference.nodes_to_exclude if report.reference else [],
+        "restored": report.reference
+        and [[point.restored, json_number(point.error)] for point in report.reference.curve],
+        "steps": [
+            {
+                "name": each.title,
+                "graph": each.run.graph,
+                "simulated": each.run.device == "simulated",
+                "points": [[point.step, json_number(point.error)] for point in each.steps.errors],
+                "parts_at": each.steps.divergence and each.steps.divergence.step,
+            }
+            for each in stepped_runs(report)
+        ],
         "placement": placed
         and {
             "device": formatting.device(placed.device),
@@ -72,7 +87,7 @@ def _histogram(counts: dict[int, int]) -> list[int]:
     return [first, *(counts.get(exponent, 0) for exponent in range(first, max(counts) + 1))]
 
 
-def _all_nodes(report: Report) -> dict[str, str]:
+def all_nodes(report: Report) -> dict[str, str]:
     """Op types by node name. Only placements name the nodes that have no float output."""
     originals = [run for run in report.runs if run.graph == "original"]
     nodes = {placed.node: placed.op_type for run in originals for placed in run.placement}
@@ -80,3 +95,13 @@ def _all_nodes(report: Report) -> dict[str, str]:
         if tensor.graph == "original":
             nodes.setdefault(tensor.node, tensor.op_type)
     return nodes
+
+
+def node_peaks(report: Report) -> dict[str, float]:
+    """The largest magnitude that each of the original's nodes gives."""
+    inputs = {port.name for port in report.model.inputs}
+    peaks: dict[str, float] = {}
+    for tensor in report.tensors:
+        if tensor.graph == "original" and tensor.name not in inputs:
+            peaks[tensor.node] = max(peaks.get(tensor.node, 0.0), tensor.peak)
+    return peaks

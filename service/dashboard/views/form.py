@@ -1,0 +1,20 @@
+"""Fills the upload form with an audit's settings."""
+
+from halfcheck.service.audit.options import AuditSettings
+from halfcheck.service.gate import Policy
+from halfcheck.service.spellings import SPELLINGS, split_names
+
+# These have fields of their own, and the policy's text would override them.
+_IN_OTHER_FIELDS = ("tolerance", "output_tolerances", "min_confidence")
+
+
+def form_values(settings: AuditSettings, policy: Policy) -> dict[str, list[str]]:
+    """The texts of each field."""
+    values = {each.field: each.write(getattr(settings, each.setting)) for each in SPELLINGS}
+    rest = Policy.model_validate(policy.model_dump(exclude=set(_IN_OTHER_FIELDS)))
+    return values | {
+        "rewrites": split_names(values["rewrites"][0]),
+        "tolerance": [str(settings.tolerance)],
+        "min_confidence": [policy.min_confidence],
+        "policy": [rest.to_toml().strip()],
+    }

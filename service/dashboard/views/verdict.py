@@ -1,0 +1,78 @@
+"""What stands beside a verdict: how far it holds, what was changed, and what falls back to the CPU."""
+
+from dataclasses import dataclass
+
+from halfcheck.service.audit.report import Report, Verdict
+from halfcheck.service.audit.report.confidence import Confidence, Doubt, Proof
+from halfcheck.service.audit.report.runs import Run
+from halfcheck.service.dashboard.views.runs import placed_runs
+
+
+@dataclass
+class Standing:
+    """How far the result on one of the two models holds."""
+
+    subject: str
+    confidence: Confidence | None
+    doubts: list[Doubt]
+    proof: Proof | None
+
+
+@dataclass
+class Fallback:
+    run: Run
+    op_types: list[str]
+    count: int
+
+
+def verdict_confidence(
+    verdict: Verdict | None, original: Confidence | None, fixed: Confidence | None
+) -> Confidence | None:
+    """`repaired` is a claim about the fixed model, and the other verdicts are about the original."""
+    return fixed if verdict == "repaired" else original
+
+
+def is_plain(report: Report) -> bool:
+    """Whether the rewritten model is only the plain conversion."""
+    return not any(rewrite.status == "kept" for rewrite in report.rewrites)
+
+
+def precision_name(report: Report, precision: str) -> str:
+    """A quantised file, or one with a reference, runs as it is stored, whatever its runs call that."""
+    as_stored = report.model.quantised or report.reference
+    return "as stored" if as_stored and precision == report.precision else precision
+
+
+def rewritten_name(report: Report) -> str:
+    if report.fixed and not report.fixed.verified:
+        return "plain conversion" if is_plain(report) else "attempted fix"
+    if report.verdict != "safe":
+        return "fixed model"
+    return "checked model" if report.model.quantised or report.reference else f"{report.precision} model"
+
+
+def standings(report: Report) -> list[Standing]:
+    """The model that the verdict speaks of comes first."""
+    both = [Standing("original", report.confidence, report.doubts, report.proof)]
+    if (fixed := report.fixed) and fixed.verified:
+        both.append(Standing(rewritten_name(report), fixed.confidence, fixed.doubts, fixed.proof))
+    return both[::-1] if report.verdict == "repaired" else both
+
+
+def open_doubts(report: Report) -> list[tuple[str | None, Doubt]]:
+    """Each with the model that it concerns, if not all. That a mended original is weak matters to no one."""
+    judged = standings(report)[: 1 if report.verdict == "repaired" else None]
+    shared = [doubt for doubt in judged[0].doubts if all(doubt in other.doubts for other in judged)]
+    own = [(each.subject, doubt) for each in judged for doubt in each.doubts if doubt not in shared]
+    return [*((None, doubt) for doubt in shared), *own]
+
+
+def fallbacks(report: Report) -> list[Fallback]:
+    """The unintended ones of the model that the user would deploy."""
+    graph = "rewritten" if report.fixed and report.fixed.verified else "original"
+    found = []
+    for run in placed_runs(report.runs):
+        on_cpu = [placed for placed in run.placement if placed.fallback == "unintended"]
+        if on_cpu and (run.graph, run.precision) == (graph, report.precision):
+            found.append(Fallback(run, sorted({placed.op_type for placed in on_cpu}), len(on_cpu)))
+    return found

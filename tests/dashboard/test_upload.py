@@ -1,0 +1,203 @@
+"""The upload form."""
+
+import re
+import threading
+
+import pytest
+from playwright.sync_api import expect
+
+from halfcheck.service.audit.options import AuditSettings
+from halfcheck.service.gate import Policy
+from halfcheck.service.jobs.files import ROLES
+from halfcheck.service.spellings import BY_FIELD
+from halfcheck.service.storage.workers import WorkerRow
+from tests.dashboard.harness import MODEL, pick, start, tab_to
+from tests.service.harness import store_queued
+
+
+def chosen(page, chooser):
+    return page.locator(f"[data-list={chooser}] .chosen bdi")
+
+
+def test_the_chosen_options_reach_the_audit(page, site):
+    webgpu = {"name": "webgpu", "usable": True, "adapter": "llvmpipe", "hardware": False, "reason": None}
+    cuda = {"name": "cuda", "usable": False, "adapter": None, "hardware": None, "reason": "No driver."}
+    devices = [device | {"versions": {}} for device in (webgpu, cuda)]
+    site.backend.workers.beat(WorkerRow("one", "host", ["cpu", "gpu:webgpu"], devices))
+    page.goto(site.url)
+    expect(page.get_by_text("No audits yet. Drop a model")).to_be_visible()
+
+    page.set_input_files("[name=model]", MODEL)
+    page.get_by_text("Devices, rules and tolerance").click()
+    expect(page.get_by_label("CUDA Unavailable: No driver.")).to_be_disabled()
+    page.get_by_label("WebGPU llvmpipe (software adapter)").check()
+    page.get_by_label("Predict CUDA").check()
+    page.get_by_label("Only the rules I pick").check()
+    start(page)
+    expect(page.get_by_role("alert")).to_contain_text("at least one rule")
+    page.get_by_label("mean_to_sum").check()
+    page.get_by_label("pow2_div").check()
+    page.locator("[name=tolerance]").fill("0.002")
+    page.locator("[name=dim]").fill("batch = 2, sequence length=9")
+
+    settings = site.submit(page).settings
+    assert (settings.devices, settings.predict) == (["webgpu"], ["cuda"])
+    assert (settings.rewrites, settings.tolerance) == (["mean_to_sum", "pow2_div"], 0.002)
+    assert settings.dims == {"batch": 2, "sequence length": 9}
+
+
+def test_picks_and_drops_add_up_and_are_sorted_into_model_and_inputs(page, site):
+    page.goto(site.url)
+    files = page.evaluate_handle(
+        """names => {
+            const transfer = new DataTransfer();
+            for (const name of names) transfer.items.add(new File(["12"], name));
+            return transfer;
+        }""",
+        ["net.onnx", "Sample.NPZ"],
+    )
+    page.dispatch_event("h1", "drop", {"dataTransfer": files})
+    pick(page, "model", "net.onnx.data", "tokenizer.json", "texts.txt", "more.zip", "weights.pb")
+    pick(page, "inputs", "unwanted.npz")
+    page.get_by_role("button", name="Remove unwanted.npz").click()
+    page.get_by_role("button", name="Move to model: weights.pb").click()
+
+    model = ["net.onnx", "net.onnx.data", "tokenizer.json", "weights.pb"]
+    inputs = ["Sample.NPZ", "texts.txt", "more.zip"]
+    expect(chosen(page, "model")).to_have_text(model)
+    expect(chosen(page, "inputs")).to_have_text(inputs)
+    sent = site.files_of(site.submit(page))
+    assert sent == {("model", name) for name in model} | {("inputs", name) for name in inputs}
+
+
+def test_a_wrong_field_is_unfolded_and_named_in_the_forms_own_words(page, site):
+    page.goto(site.url)
+    pick(page, "model", "net.onnx")
+    panel = page.get_by_text("Devices, rules and tolerance")
+    for name, wrong, complaint in [
+        ("tolerance", "-1", "Tolerance: "),
+        ("dim", "batch", "“Dimensions”: 'batch'"),
+    ]:
+        field = page.locator(f"[name={name}]")
+        panel.click()
+        right = field.input_value()
+        field.fill(wrong)
+        panel.click()
+        start(page)
+        expect(page.get_by_role("alert")).to_contain_text(complaint)
+        expect(field).to_be_focused()
+        field.fill(right)
+        panel.click()
+
+
+@pytest.mark.parametrize("button", ["Start the audit", "Audit the built-in example"])
+def test_a_double_click_makes_one_audit(page, site, button, held_submission):
+    page.goto(site.url)
+    if button == "Start the audit":
+        pick(page, "model", "net.onnx")
+    box = page.get_by_role("button", name=button).bounding_box()
+    threading.Timer(0.5, held_submission.set).start()
+    page.mouse.dblclick(box["x"] + box["width"] - 20, box["y"] + 10, delay=80)
+    expect(page.locator(".notice .badge")).to_have_text("Queued")
+    assert site.backend.audits.page().total == 1
+
+
+@pytest.fixture
+def held_submission(site, monkeypatch):
+    """The server queues no audit until this is set."""
+    released, add = threading.Event(), site.backend.queue.add
+    monkeypatch.setattr(site.backend.queue, "add", lambda *job: released.wait(60) and add(*job))
+    yield released
+    released.set()
+
+
+def test_stop_while_the_server_stores_the_upload_leaves_no_audit(page, site, held_submission):
+    page.goto(site.url)
+    pick(page, "model", "net.onnx")
+    start(page)
+    expect(page.locator("#sent")).to_have_text("Storing the upload")
+    page.get_by_role("button", name="Stop").click()
+    held_submission.set()
+    expect(page.get_by_role("button", name="Start the audit")).to_be_enabled()
+    assert site.backend.audits.page().total == 0
+    expect(chosen(page, "model")).to_have_text(["net.onnx"])
+
+
+def test_audit_again_keeps_the_files_and_every_setting_but_the_changed_one(page, site):
+    settings = AuditSettings(
+        dims={"a,b": 2, "c": 3},
+        devices=["cuda"],
+        predict=["webgpu"],
+        rewrites=["mean_to_sum", "pow2_div"],
+        output_tolerances={"y": 0.5},
+        seed=7,
+        ranges={"x": (-1.5, 1e-3)},
+        max_dims={"c": 99},
+        keep_fp32=["Softmax", "/a, b=c/*"],
+        io="half",
+        opset=21,
+        budget=9,
+        steps=4,
+        feedback={"y": "x"},
+        output_kinds={"y": "audio"},
+        name="mine",
+        labels={"commit": "1a2b", "note": "one, two"},
+    )
+    policy = Policy(gate="fixed", min_headroom=2, min_confidence="tested")
+    earlier = site.backend.audits.cancel(store_queued(site.backend, settings=settings, policy=policy))
+    page.goto(f"{site.url}/audits/{earlier.id}")
+    page.get_by_role("link", name="Change and audit again").click()
+    expect(page.locator(".chosen").first).to_contain_text("stored")
+    page.locator("[name=tolerance]").fill("0.03")
+    pick(page, "inputs", "real.npz")
+
+    later = site.submit(page)
+    assert later.settings.model_dump() == earlier.settings.model_dump() | {"tolerance": 0.03}
+    assert site.files_of(later) == site.files_of(earlier) | {("inputs", "real.npz")}
+    assert site.backend.audits.policy(later.id) == site.backend.audits.policy(earlier.id) | {
+        "tolerance": 0.03
+    }
+
+
+def test_the_form_has_a_field_for_every_setting(page, site):
+    page.goto(site.url)
+    names = page.locator("#upload [name]").evaluate_all("all => all.map(field => field.name)")
+    assert {*BY_FIELD, *ROLES} <= set(names)
+
+
+def test_the_form_works_by_keyboard(page, site):
+    page.goto(site.url)
+    with page.expect_file_chooser() as chooser:
+        tab_to(page, page.locator("[name=model]"))
+        page.keyboard.press("Space")
+    chooser.value.set_files(MODEL)
+    tab_to(page, page.get_by_role("button", name="Start the audit"))
+    page.keyboard.press("Enter")
+    expect(page.locator(".badge")).to_have_text("Queued")
+
+
+def test_a_refusal_names_its_cause_and_keeps_the_form(page, serve):
+    site = serve(max_upload_size=10_000)
+    page.goto(site.url)
+    for file, cause in [
+        ([], "Choose a model first."),
+        (MODEL | {"buffer": b""}, "net.onnx is empty."),
+        (MODEL | {"buffer": bytes(20_000)}, "The files are 20 kB, and this server takes up to 10 kB."),
+    ]:
+        page.set_input_files("[name=model]", file)
+        start(page)
+        expect(page.get_by_role("alert")).to_have_text(cause)
+    expect(page.locator(".chosen").first).to_contain_text("net.onnx")
+    assert site.backend.audits.page().total == 0
+
+
+def test_an_upload_shows_its_progress_and_can_be_stopped(page, site):
+    page.goto(site.url)
+    slow_link = {"offline": False, "latency": 0, "downloadThroughput": -1, "uploadThroughput": 20_000}
+    page.context.new_cdp_session(page).send("Network.emulateNetworkConditions", slow_link)
+    page.set_input_files("[name=model]", MODEL | {"buffer": bytes(5_000_000)})
+    start(page)
+
+    expect(page.locator("#sent")).to_have_text(re.compile(r"Uploading: [\d.]+ kB of 5 MB"))
+    page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_role("button", name="Start the audit")).to_be_focused()
