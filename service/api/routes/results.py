@@ -30,7 +30,7 @@ _FORMATS = {
     "junit": ("application/xml", "junit.xml"),
     "sarif": ("application/sarif+json", "sarif"),
     "markdown": ("text/markdown", "md"),
-    "block-list": ("application/json", "block-list.json"),
+    "block-list": ("application/vnd.halfcheck.block-list+json", "block-list.json"),
 }
 
 
@@ -38,9 +38,7 @@ def _content(*media_types: str) -> dict[int | str, dict[str, Any]]:
     return {200: {"content": {media_type: {} for media_type in media_types}}}
 
 
-_ANY_FORMAT = _content(
-    *(media_type for media_type, _ in _FORMATS.values() if media_type != "application/json")
-)
+_ANY_FORMAT = _content(*(media_type for media_type, _ in _FORMATS.values()))
 
 
 @router.get("/report", response_model=Report, responses=_ANY_FORMAT)
