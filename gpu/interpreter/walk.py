@@ -13,10 +13,14 @@ import onnx_ir as ir
 
 from halfcheck.gpu.formats import carried
 from halfcheck.gpu.interpreter.kernels import Kernel
+from halfcheck.gpu.interpreter.recording import recorded
 from halfcheck.gpu.interpreter.schedule import Schedule
+from halfcheck.gpu.interpreter.steps import SteppedFeeds, Values, each_step, stepped_like
 from halfcheck.gpu.runtime import RunError
 
 Sides = tuple[Any, ...]
+
+_KEEP_CONSTANTS_UP_TO_BYTES = 2**30
 
 
 class Machine(Protocol):
@@ -27,15 +31,43 @@ class Machine(Protocol):
     def execute(self, kernel: Kernel, inputs: Sequence[Sides | None]) -> Sequence[Sides]: ...
 
 
-def run(schedule: Schedule, machine: Machine, feeds: Mapping[str, Any], sides: int = 1) -> dict[str, Sides]:
+def run(schedule: Schedule, machine: Machine, feeds: Mapping[str, Any], sides: int = 1) -> list[Values]:
+    """Each side's outputs, over all the steps that `feeds` ask for."""
+    if isinstance(feeds, SteppedFeeds):
+        machine = _KeepingConstants(machine)
+    first = stepped_like(feeds, {name: carried(value) for name, value in feeds.items()})
+    return recorded(feeds, each_step(partial(_one_step, schedule, machine), first, sides), sides)
+
+
+def _one_step(schedule: Schedule, machine: Machine, feeds: list[Values]) -> list[Values]:
     graph = schedule.model.graph
-    walk = _Walk(schedule, machine, sides)
+    walk = _Walk(schedule, machine, len(feeds))
     for value in graph.inputs:
-        if value.name in feeds or value.const_value is None:
-            walk.values[value] = (carried(feeds.get(value.name or "")),) * sides
+        if value.name in feeds[0] or value.const_value is None:
+            walk.values[value] = tuple(side.get(value.name or "") for side in feeds)
     with np.errstate(all="ignore"):
         results = walk.graph(graph, ())
-    return {value.name or "": result for value, result in zip(graph.outputs, results, strict=True)}
+    names = [value.name or "" for value in graph.outputs]
+    return [dict(zip(names, (result[side] for result in results), strict=True)) for side in range(len(feeds))]
+
+
+class _KeepingConstants:
+    """Rounding the weights takes longer than a decoder's step, so it is done once for all steps."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.execute = machine.execute
+        self._load = machine.load
+        self._kept: dict[tuple[ir.Value, ir.Node | None], Sides] = {}
+        self._room = _KEEP_CONSTANTS_UP_TO_BYTES
+
+    def load(self, constant: ir.Value, reader: ir.Node | None) -> Sides:
+        if kept := self._kept.get((constant, reader)):
+            return kept
+        loaded = self._load(constant, reader)
+        if (size := loaded[-1].nbytes) <= self._room:
+            self._kept[constant, reader] = loaded
+            self._room -= size
+        return loaded
 
 
 def _each_side(function: Callable[..., Any], *values: Sides) -> Sides:

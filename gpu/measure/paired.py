@@ -91,8 +91,7 @@ class PairedRun:
 
 def run_paired(program: Program, feeds: Feeds, *, own_errors: bool) -> PairedRun:
     machine = _PairedMachine(program, own_errors)
-    outputs = walk.run(program.schedule, machine, feeds, sides=2)
-    unrounded, rounded = ({name: sides[side] for name, sides in outputs.items()} for side in (0, 1))
+    unrounded, rounded = walk.run(program.schedule, machine, feeds, sides=2)
     # The rounded side was made to follow the fp32 one. Where it may have gone its own way, let it.
     steered = machine.realigned or (program.schedule.has_control_flow and machine.measurement.flips)
     return PairedRun(unrounded, program.attempt(feeds) if steered else rounded, machine.measurement)
@@ -142,7 +141,7 @@ class _PairedMachine:
         if source is None or node.graph is not self._program.model.graph:
             return False
         own = source.own and OwnError(from_underflow=source.own.from_underflow)
-        self._record(node.outputs[0], replace(source, shape=reference.shape, own=own))
+        self.measurement.tensors[node.outputs[0]] = replace(source, shape=reference.shape, own=own)
         return True
 
     def _alongside(

@@ -55,8 +55,7 @@ class Program:
 
     def run(self, feeds: Feeds, observer: Observer | None = None) -> Outputs:
         """Half-precision outputs come as float32."""
-        outputs = walk.run(self.schedule, _Machine(self, observer), feeds)
-        return {name: sides[0] for name, sides in outputs.items()}
+        return walk.run(self.schedule, _Machine(self, observer), feeds)[0]
 
     def attempt(self, feeds: Feeds) -> Outputs | RunError:
         """A run whose failure is a result: rounding can push an index out of range or break a shape."""

@@ -53,3 +53,31 @@ LEAST_HALF_SHARE = 0.5
 """Of the MatMul FLOPs. With most of its arithmetic back in fp32, a model is no half-precision model."""
 DEVICE_ROUNDS = 4
 """How often a plan is mended for what a device gets wrong."""
+
+# Many steps
+
+DEFAULT_STEPS = 8
+"""Enough to read the cache back and to take a merged decoder's other branch. Each step costs a run."""
+STEP_POINTS = 128
+"""A longer run is judged in about this many stretches. One bad step in a stretch is caught as a bad row."""
+LEAST_VALUES_JUDGED = 16
+"""Fewer values can be near zero by chance, so a small output is judged over several steps at once."""
+LONGER_RUN_STEPS, LONGER_RUN_NODES, LONGER_RUN_VALUES = 2048, 20_000, 10**9
+"""State is stressed over this many steps, or over as many as run so many nodes and read so many values."""
+LONGER_RUN_FACTOR = 4
+"""A run must be this many times longer to show more than the sample's own does."""
+STRIDE_FROM_NODE_RUNS, TOKENS_PER_CALL = 20_000, 32
+"""A decoder's run of more nodes takes seconds. Several tokens per call cost about as much as one does."""
+SAME_IN_FP32 = 1e-4
+"""Sums in another order differ by less than this, and any other change by far more."""
+GROWING_ERROR, GROWING_FROM_ERROR = 1.3, 1e-3
+"""From a run's second quarter to its last, random errors add up to 1.5 times. Two roundings are noise."""
+
+# Task figures
+
+CONFIDENT_FROM, STILL_DETECTED_FROM = 0.5, 0.45
+"""A detection's score. The gap keeps one that lies on the line from counting as lost."""
+SAME_BOX_FROM = 0.75
+"""Intersection over union. This is COCO's strict measure; at 0.5 a box may move by a third of its width."""
+RANKED_SCORES = 512
+"""The order of a longer list is compared among its best scores, which are the ones that get read."""

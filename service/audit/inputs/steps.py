@@ -1,0 +1,153 @@
+"""Turns samples into runs of many steps."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from halfcheck.gpu.formats import Array
+from halfcheck.gpu.interpreter.recording import steps_in
+from halfcheck.gpu.interpreter.steps import LaterStepError, SteppedFeeds
+from halfcheck.gpu.runtime import RunError
+from halfcheck.gpu.simulation.program import Outputs, Program
+from halfcheck.rewrites.structure.state import carried_state
+from halfcheck.service.audit import thresholds
+from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.inputs.feedback import feedback_of, stepping_for
+from halfcheck.service.audit.inputs.gather import Samples
+from halfcheck.service.audit.inputs.scenario import Scenario
+from halfcheck.service.audit.models.files import listing
+from halfcheck.service.audit.options import AuditSettings
+from halfcheck.service.audit.report.figures import count
+
+
+def with_steps(samples: Samples, reference: Program, settings: AuditSettings) -> Samples:
+    """The samples as runs of as many steps as the settings or the model call for, and notes on that."""
+    model = reference.model
+    feedback = feedback_of(model, settings.feedback)
+    steps = settings.steps or (thresholds.DEFAULT_STEPS if feedback else 1)
+    if steps == 1:
+        unused = ["Only one step was run, so no output was fed back."] if feedback else []
+        return replace(samples, notes=samples.notes + unused)
+    scenarios, notes, ends = [], [], sorted(samples.end_tokens)
+    for sample in samples.scenarios:
+        stepping = stepping_for(model, sample.feeds, feedback, steps)
+        if not feedback and not stepping.decoding:
+            raise UnusableInputError(
+                f"{steps:,} steps were asked for, but no output is known to lead to a next step. "
+                "Name one with `--feedback OUTPUT=INPUT`."
+            )
+        feeds = SteppedFeeds(sample.feeds, stepping)
+        try:
+            feeds = _with_tokens(feeds, reference, ends)
+        except LaterStepError as failure:
+            if settings.steps or settings.feedback:
+                raise UnusableInputError(f"The model fails in fp32 on '{sample.name}'. {failure}") from None
+            feeds = _with_tokens(feeds.having(count=failure.steps_done), reference, ends)
+            done = count(failure.steps_done, "step")
+            notes.append(f"'{sample.name}' ran only {done}, since the model then fails in fp32. {failure}")
+        except RunError:
+            return samples  # The diagnosis reports a first step that fails.
+        scenarios.append(replace(sample, feeds=feeds))
+    said = _note(feeds.having(count=steps), asked=bool(settings.steps))
+    return replace(samples, scenarios=scenarios, notes=[*samples.notes, said, *notes])
+
+
+def greedy_tokens(program: Program, feeds: SteppedFeeds) -> tuple[Array, Outputs]:
+    """By step and row, what the program picks when it gets its own tokens. With the outputs of that run."""
+    decoding = feeds.stepping.decoding
+    assert decoding is not None
+    outputs = program.run(feeds.having(decoding=replace(decoding, tokens=None), stride=1))
+    picks = [decoding.scores(each, step).argmax(-1) for step, each in enumerate(steps_in(outputs))]
+    return np.stack(picks), outputs
+
+
+def _with_tokens(feeds: SteppedFeeds, reference: Program, ends: list[int]) -> SteppedFeeds:
+    decoding = feeds.stepping.decoding
+    if decoding is None:
+        reference.run(feeds.having(count=min(2, feeds.stepping.count)))  # What is fed back must fit.
+        return feeds
+    tokens, outputs = greedy_tokens(reference, feeds)
+    feeds = feeds.having(decoding=replace(decoding, tokens=tokens, ends=ends))
+    strided = feeds.having(stride=thresholds.TOKENS_PER_CALL)
+    return (
+        strided
+        if _worth_striding(feeds, reference, outputs) and _gives(reference, strided, outputs)
+        else feeds
+    )
+
+
+def _worth_striding(feeds: SteppedFeeds, reference: Program, outputs: Outputs) -> bool:
+    """Each token must meet the same roundings either way: no branch, and no state but a cache."""
+    stepping, model = feeds.stepping, reference.model
+    if len(model.graph) * stepping.count < thresholds.STRIDE_FROM_NODE_RUNS or not stepping.feedback:
+        return False
+    by_token = all(value.ndim in (1, 2) for value in stepping.second.values()) and all(
+        np.shape(value)[1:2] == (1,) for name, value in outputs.items() if name not in stepping.feedback
+    )
+    plain = not reference.schedule.has_control_flow and not carried_state(model, stepping.feedback).ports
+    return by_token and plain
+
+
+def _gives(reference: Program, feeds: SteppedFeeds, outputs: Outputs) -> bool:
+    try:
+        steps = zip(steps_in(outputs), steps_in(reference.run(feeds)), strict=True)
+    except (RunError, IndexError):  # An output may have no entry for each token.
+        return False
+    with np.errstate(all="ignore"):
+        return all(
+            _nearly_equal(expected[name], given.get(name)) for expected, given in steps for name in expected
+        )
+
+
+def _nearly_equal(expected: Any, given: Any) -> bool:
+    if (
+        not isinstance(expected, np.ndarray)
+        or expected.dtype.kind != "f"
+        or expected.shape != np.shape(given)
+    ):
+        return False
+    return bool(np.linalg.norm(given - expected) <= thresholds.SAME_IN_FP32 * np.linalg.norm(expected))
+
+
+def _note(feeds: SteppedFeeds, *, asked: bool) -> str:
+    stepping, parts = feeds.stepping, []
+    if pairs := list(stepping.feedback.items()):
+        more = f" and {count(len(pairs) - 1, 'more output')} likewise" if pairs[1:] else ""
+        parts.append(f"'{pairs[0][0]}' was fed back to '{pairs[0][1]}'{more}")
+    if decoding := stepping.decoding:
+        parts.append(f"'{decoding.input}' got the reference's greedy picks from '{decoding.logits}'")
+    if moved := [name for name in stepping.second if not decoding or name != decoding.input]:
+        parts.append(f"{listing(moved)} followed the steps")
+    if same := [name for name in feeds if name not in {*stepping.second, *stepping.feedback.values()}]:
+        parts.append(f"{listing(same)} stayed the same in every step")
+    if stepping.stride > 1:
+        parts.append(
+            f"the simulation took up to {stepping.stride} tokens per call, which in fp32 gives the same"
+        )
+    advice = "" if asked else " Set the number with `--steps N`."
+    return f"Each sample ran {stepping.count:,} steps: {'; '.join(parts)}.{advice}"
+
+
+def longer_runs(sample: Scenario, model: ir.Model) -> Iterator[Scenario]:
+    """The sample over far more steps, if the model computes on its state and a step is cheap."""
+    feeds = sample.feeds
+    if not isinstance(feeds, SteppedFeeds) or not carried_state(model, feeds.stepping.feedback).ports:
+        return
+    steps = _affordable_steps(model, feeds)
+    if steps >= thresholds.LONGER_RUN_FACTOR * feeds.stepping.count and not feeds.stepping.growing:
+        description = f"{steps:,} steps instead of {feeds.stepping.count:,}"
+        yield Scenario("more_steps", feeds.having(count=steps), "variant", description)
+
+
+def _affordable_steps(model: ir.Model, feeds: SteppedFeeds) -> int:
+    weights = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    values = sum(weight.size for weight in weights if weight is not None)
+    values += sum(each.size for each in feeds.values() if isinstance(each, np.ndarray))
+    return min(
+        thresholds.LONGER_RUN_STEPS,
+        thresholds.LONGER_RUN_NODES // sum(1 for _ in model.graph.all_nodes()),
+        thresholds.LONGER_RUN_VALUES // max(values, 1),
+    )
