@@ -18,8 +18,13 @@ KEEP_FP32_KEY = "halfcheck.keep_fp32"
 
 _AXES_INPUT_SINCE = {"ReduceSum": 13, "Squeeze": 13, "Unsqueeze": 13}
 _OTHER_AXES_INPUTS_SINCE = 18
+_MAX_BROADCASTS = 8
 # Shape inference reads only shapes and axes; copying weights for it would be waste.
 _LONGEST_SHAPE = 64
+
+
+class OpsetTooOldError(Exception):
+    """The message names the op that a replacement needs."""
 
 
 class Builder:
@@ -35,6 +40,7 @@ class Builder:
         self.opset = opset
         self.nodes: list[ir.Node] = []
         self.initializers: list[ir.Value] = []
+        self.kept_in_fp32: list[ir.Node] = []
         self._root = root
         self._rule = rule
         self._names = names
@@ -62,8 +68,8 @@ class Builder:
         node = ir.node(op_type, operands, attributes, outputs=[output], name=name)
         inherit_origin(node, self._root)
         node.metadata_props[RULE_KEY] = self._rule
-        _infer_type(node, self.opset)
         self.nodes.append(node)
+        _infer_type(node, self.opset)
         self._made.add(output)
         return output
 
@@ -79,6 +85,15 @@ class Builder:
         assert dtype is not None
         return x if x.dtype == dtype else self.op("Cast", x, to=int(dtype))
 
+    def keep_in_fp32(self, start: int = 0) -> None:
+        """Have a conversion to fp16 leave the nodes made so far, from this index on, as they are."""
+        for node in self.nodes[start:]:
+            node.metadata_props[KEEP_FP32_KEY] = "true"
+            self.kept_in_fp32.append(node)
+
+    def at_least(self, x: ir.Value, floor: float) -> ir.Value:
+        return self.op("Max", x, floor) if self.opset >= _MAX_BROADCASTS else self.op("Clip", x, min=floor)
+
     def square(self, x: ir.Value) -> ir.Value:
         return self.op("Mul", x, x)
 
@@ -91,6 +106,11 @@ class Builder:
         if "min" in node.attributes:
             return self.like(node, [x], min=floor)
         return self.like(node, [x, self.constant(floor, x.dtype), *node.inputs[2:]])
+
+    def discard(self) -> None:
+        """A node counts among the readers of its inputs even while it is in no graph."""
+        for node in self.nodes:
+            node.resize_inputs(0)
 
     def _name(self, part: str) -> str:
         return self._names.fresh(f"{self._root.name or self._root.op_type}/{self._rule}/{part}")
@@ -117,13 +137,23 @@ def _infer_type(node: ir.Node, opset: int) -> None:
         tensor = None if value.is_graph_input() else value.const_value
         if tensor is not None and tensor.dtype == ir.DataType.INT64 and tensor.size <= _LONGEST_SHAPE:
             data[value.name] = onnx.numpy_helper.from_array(tensor.numpy())
-    schema = onnx.defs.get_schema(node.op_type, opset)
-    (inferred,) = onnx.shape_inference.infer_node_outputs(
-        schema,
-        ir.serde.serialize_node(node),
-        types,
-        data,
-        opset_imports=[onnx.helper.make_opsetid("", opset)],
-    ).values()
+    if (
+        opset < _MAX_BROADCASTS
+        and node.op_type in ("Max", "Min")
+        and len({str(t) for t in types.values()}) > 1
+    ):
+        raise OpsetTooOldError(f"a {node.op_type} that broadcasts")
+    if not onnx.defs.has(node.op_type, opset):
+        raise OpsetTooOldError(node.op_type)
+    try:
+        (inferred,) = onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(node.op_type, opset),
+            ir.serde.serialize_node(node),
+            types,
+            data,
+            opset_imports=[onnx.helper.make_opsetid("", opset)],
+        ).values()
+    except onnx.checker.ValidationError as error:
+        raise OpsetTooOldError(f"a later form of {node.op_type}") from error
     node.outputs[0].type = ir.serde.deserialize_type_proto_for_type(inferred)
     node.outputs[0].shape = ir.serde.deserialize_type_proto_for_shape(inferred)

@@ -4,14 +4,16 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from halfcheck.rewrites.builder import RULE_KEY, Builder
+from halfcheck.rewrites.builder import RULE_KEY, Builder, OpsetTooOldError
 from halfcheck.rewrites.names import Names
-from halfcheck.rewrites.rule import Context, Proposal, Refusal, Rule, take_over
+from halfcheck.rewrites.rule import Context, Match, Proposal, Refusal, Rule, take_over
 from halfcheck.rewrites.rules.patterns.values import operands
 from halfcheck.rewrites.structure.cut import FIRST_IR_WITH_CONSTANTS
 from halfcheck.rewrites.structure.walk import bodies
 
-__all__ = ["Proposal", "Refusal", "apply", "apply_everywhere", "propose"]
+__all__ = ["Proposal", "Refusal", "apply", "apply_everywhere", "propose", "replace_root"]
+
+_EVERY_RULE_BUILDS_FROM = 9
 
 
 def propose(model: ir.Model, rule: Rule) -> list[Proposal | Refusal]:
@@ -36,6 +38,8 @@ def propose(model: ir.Model, rule: Rule) -> list[Proposal | Refusal]:
             proposal = Proposal(model, rule, found)
             if any(value.dtype is None for value in proposal.inputs):
                 outcomes.append(Refusal(node, "The type of one of its inputs is unknown."))
+            elif context.opset < _EVERY_RULE_BUILDS_FROM and (lack := _lack(model, rule, found)):
+                outcomes.append(Refusal(node, lack))
             elif claimed.isdisjoint(proposal.nodes):
                 claimed.update(proposal.nodes)
                 outcomes.append(proposal)
@@ -57,16 +61,22 @@ def apply(model: ir.Model, proposals: Iterable[Proposal]) -> None:
             builder = Builder(
                 match.root, proposal.rule.name, model.opset_imports[""], names, lambda v: replaced.get(v, v)
             )
-            new = replaced[old] = match.build(builder)
-            for value in builder.initializers:
-                graph.register_initializer(value)
-            graph.insert_before(match.root, builder.nodes)
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-            take_over(new, old)
+            replaced[old] = match.build(builder)
+            replace_root(match.root, builder, replaced[old])
             roots.append(match.root)
     if roots:
         model.ir_version = max(model.ir_version, FIRST_IR_WITH_CONSTANTS)
     _remove_unused(roots)
+
+
+def replace_root(root: ir.Node, builder: Builder, new: ir.Value) -> None:
+    """Put the builder's nodes ahead of `root`, whose readers then read `new`."""
+    assert root.graph is not None
+    for value in builder.initializers:
+        root.graph.register_initializer(value)
+    root.graph.insert_before(root, builder.nodes)
+    root.outputs[0].replace_all_uses_with(new, replace_graph_outputs=True)
+    take_over(new, root.outputs[0])
 
 
 def apply_everywhere(model: ir.Model, rule: Rule) -> list[Proposal | Refusal]:
@@ -79,6 +89,20 @@ def apply_everywhere(model: ir.Model, rule: Rule) -> list[Proposal | Refusal]:
             return applied + outcomes
         apply(model, proposals)
         applied += proposals
+
+
+def _lack(model: ir.Model, rule: Rule, match: Match) -> str | None:
+    """Builds the replacement on trial, to see whether the model's opset has all that it needs."""
+    opset = model.opset_imports[""]
+    for each in (*match.companions, match):
+        builder = Builder(each.root, rule.name, opset, Names(model), lambda value: value)
+        try:
+            each.build(builder)
+        except OpsetTooOldError as error:
+            return f"It needs {error}, which opset {opset} lacks: pass `--opset {_EVERY_RULE_BUILDS_FROM}`."
+        finally:
+            builder.discard()
+    return None
 
 
 def _remove_unused(candidates: list[ir.Node]) -> None:

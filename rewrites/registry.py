@@ -2,6 +2,7 @@
 
 from halfcheck.rewrites.rule import Rule
 from halfcheck.rewrites.rules import (
+    chunk_sum,
     fold_batchnorm,
     fuse_norm,
     lrn_to_pool,
@@ -33,6 +34,7 @@ _IN_ORDER = (
     mean_to_sum.RULE,
     pow2_div.RULE,
     safe_guard.RULE,
+    chunk_sum.RULE,
     unfuse_batchnorm.RULE,
     lrn_to_pool.RULE,
     unfuse_rmsnorm.RULE,

@@ -53,6 +53,8 @@ class Purpose(Enum):
     """Always: a mask constant is a fault whether or not the samples are padded."""
     ANGLE = auto()
     """Also where it lets an angle stay in fp32 with no fp32 MatMul."""
+    HALF_SUMS = auto()
+    """Where a target adds in half precision. The plain simulation shows no gain from it."""
     PLACEMENT = auto()
     """Where a target lacks the op. It trades that for ones that more providers run."""
 

@@ -2,9 +2,12 @@
 
 In fp16 the lowest float32 is -inf, so 0 * lowest is NaN, and so is a row that is masked throughout.
 exp(-16000) is 0 in every float type, and four such masks add up without overflow.
+
+In fp32 a huge constant also swallows the scores that it is added to, so a row that is masked throughout is
+uniform. A floor ahead of the Softmax does the same for the small constant.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -19,11 +22,17 @@ from halfcheck.rewrites.rules.patterns.values import (
     floor_of,
     is_float,
     is_foldable,
+    operands,
     scalar,
 )
+from halfcheck.rewrites.structure.walk import bodies
 
 MASK = 16000.0
 _HUGE = FP16_MAX / 4
+# From here on, float32's neighbours are further apart than scores are.
+_SWALLOWS_FROM = 2.0**29
+# Between the new constant and the usual -10000, which is left as it is.
+_FLOOR = -0.75 * MASK
 # A mask may be scaled this much on its way and still both mask and fit.
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 2.0**-6, 4.0
 
@@ -33,6 +42,8 @@ _MOVES = frozenset(
     | {"Unsqueeze", "Where", "Min"}
 )
 _ROOTS = (_MOVES - {"Split", "Min"}) | {"Add", "Sub", "Mul", "ConstantOfShape"}
+_SUMS = frozenset({"Add", "Sub", "Sum"})
+_CARRIES = _MOVES | _SUMS | {"Cast", "CastLike", "Neg", "Mul", "Div", "Max", "Clip"}
 _ATTENTION_BIASES = {
     ("", "Attention", 3),
     ("com.microsoft", "Attention", 5),
@@ -56,9 +67,11 @@ def match(node: ir.Node, context: Context) -> Match | Refusal | None:
         return None
     index, sign = next(iter(signs.items()))
 
-    flow = _Flow(context, infinite=any(np.isinf(tables[i]).any() for i in signs))
+    size = max(float(np.abs(tables[i]).max()) for i in signs)
+    flow = _Flow(context, infinite=size == np.inf, swallows=_SWALLOWS_FROM <= size < np.inf)
     # A product is a mask only once it is added to something. Otherwise the constant is a temperature.
-    flow.follow(_Step(output, -sign if (node.op_type, index) == ("Sub", 1) else sign, node.op_type != "Mul"))
+    first_sign = -sign if (node.op_type, index) == ("Sub", 1) else sign
+    flow.follow(_Step(output, first_sign, node.op_type != "Mul", summed=node.op_type in _SUMS))
     if not flow.masks:
         return None
     if flow.obstacle:
@@ -79,12 +92,42 @@ def _huge_sign(table: Array) -> int:
     return int(table.max(initial=0) > _HUGE) - int(table.min(initial=0) < -_HUGE)
 
 
+def _levelled(b: Builder, softmax: ir.Node) -> ir.Value:
+    """Positions that are masked once become equal. Those masked twice stay far below them, as in fp32."""
+    (scores,) = operands(softmax)
+    level = b.at_least(scores, _FLOOR)
+    if _masks_summed(scores, {}) > 1:
+        level = b.op("Min", level, b.op("Sub", scores, _FLOOR))
+    return b.like(softmax, [level])
+
+
+def _masks_summed(value: ir.Value, known: dict[ir.Value, int]) -> int:
+    """How many masks, old or new, may have been added up in one position of `value`."""
+    if value not in known:
+        node, table = value.producer(), constant(value)
+        if node is not None and node.op_type == "ConstantOfShape" and "value" in node.attributes:
+            table = node.attributes["value"].as_tensor().numpy()
+        if table is not None:
+            known[value] = int(np.abs(table).max(initial=0) >= MASK)
+        elif node is not None and node.op_type in _CARRIES:
+            counts = [_masks_summed(each, known) for each in operands(node) if is_float(each)]
+            known[value] = sum(counts) if node.op_type in _SUMS else max(counts, default=0)
+        else:
+            branches = bodies(node) if node is not None and node.op_type == "If" else []
+            results = [branch.outputs[value.index() or 0] for branch in branches]
+            known[value] = max((_masks_summed(each, known) for each in results), default=0)
+    return known[value]
+
+
 @dataclass(frozen=True)
 class _Step:
     value: ir.Value
     sign: int
     """Of the masked positions."""
     additive: bool
+    summed: bool
+    """Something has been added to the masked positions."""
+    scaled: bool = False
 
 
 @dataclass
@@ -93,6 +136,7 @@ class _Flow:
 
     context: Context
     infinite: bool
+    swallows: bool
     masks: bool = False
     obstacle: str | None = None
     companions: list[Match] = field(default_factory=list)
@@ -115,7 +159,7 @@ class _Flow:
             self.obstacle = "The masked values are also an output, which would change."
             return []
         pairs = zip(graph.outputs, owner.outputs, strict=True)
-        return [_Step(outer, step.sign, step.additive) for inner, outer in pairs if inner is step.value]
+        return [replace(step, value=outer) for inner, outer in pairs if inner is step.value]
 
     def _enter(self, node: ir.Node, index: int, step: _Step) -> list[_Step]:
         op_type = "" if node.domain else node.op_type
@@ -123,11 +167,15 @@ class _Flow:
             self.masks = True
         elif op_type == "Softmax" and step.sign < 0 and step.additive:
             self.masks = True
+            if self.swallows and step.summed and not step.scaled:
+                self.companions.append(Match(node, node.inputs, lambda b: _levelled(b, node)))
             if self.infinite and any(reader.op_type == "IsNaN" for reader in node.outputs[0].consumers()):
                 self.obstacle = "The model finds fully masked rows by the NaN that -inf gives them."
         elif sign := self._sign_after(op_type, node, index, step):
-            additive = step.additive or op_type in ("Add", "Sub", "Sum")
-            return [_Step(output, sign, additive) for output in node.outputs]
+            adds = op_type in _SUMS
+            factor = scalar(node.inputs[1 - index], step.value) if op_type in ("Mul", "Div") else None
+            scaled = step.scaled or abs(factor or 1) != 1
+            return [_Step(v, sign, step.additive or adds, step.summed or adds, scaled) for v in node.outputs]
         elif not self._is_indifferent(op_type, node, index, step):
             self.obstacle = f"The masked values also reach a {node.op_type}, whose result could change."
         return []

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from halfcheck.rewrites.builder import KEEP_FP32_KEY, Builder
+from halfcheck.rewrites.builder import Builder
 from halfcheck.rewrites.rule import Context, Match, Purpose, Refusal, Rule
 from halfcheck.rewrites.rules.patterns.values import is_float, not_float, operands, rank
 
@@ -22,8 +22,7 @@ def match(node: ir.Node, context: Context) -> Match | Refusal:
         mean = b.over_axes("ReduceMean", b.square(wide), range(axis, end))
         length = b.op("Sqrt", b.op("Add", mean, node.attributes.get_float("epsilon", 1e-5)))
         normed = b.op("Div", wide, length)
-        for statistic in b.nodes:
-            statistic.metadata_props[KEEP_FP32_KEY] = "true"
+        b.keep_in_fp32()
         return b.op("Mul", b.cast(normed, scale.dtype), scale)
 
     return Match(node, node.inputs, build)

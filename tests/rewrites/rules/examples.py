@@ -11,6 +11,7 @@ SCORES = {"x": noise(2, 3, 3), "keep": KEEP.astype(bool)}
 FLOAT_MASK = {"x": noise(2, 3, 3), "mask": KEEP.astype(np.float32)}
 ROW = {"w": noise(8), "c": noise(8, seed=1)}
 STATISTICS = {"s": noise(4), "b": noise(4, seed=1), "m": noise(4, seed=2), "v": noise(4, seed=3) ** 2 + 0.1}
+LONG_ROWS, LONG = {"x": noise(3, 256)}, noise(256, 4) / 16
 
 SOFTMAX = "y = Softmax<axis=2>(s)"
 BATCHNORM = "y = BatchNormalization(h, s, b, m, v)"
@@ -196,6 +197,17 @@ MATCHES = {
         Graph("e = Exp(x); g = Clip(e, tiny, two); y = Reciprocal(g)", constants={"tiny": 1e-12}, since=11),
         Graph("e = Exp(x); g = Clip<min=1e-12, max=2.0>(e); y = Log(g)", until=10),
     ],
+    "chunk_sum": [
+        Graph("y = Gemm<transB=1, alpha=0.5, beta=2.0>(x, w, c)", LONG_ROWS, {"w": LONG.T, "c": noise(4)}),
+        Graph("y = Gemm<transA=1>(x, w)", {"x": noise(256, 3)}, {"w": LONG}, since=11),
+        Graph("y = MatMul(x, w)", {"x": noise(2, 3, 256)}, {"w": LONG}),
+        Graph("y = MatMul(w, x)", {"x": noise(2, 131, 3)}, {"w": LONG[:131].T}),
+        Graph(
+            "y = Conv<pads=[1, 1, 0, 0], strides=[1, 2]>(x, w, c)",
+            {"x": noise(2, 17, 4, 5)},
+            {"w": noise(4, 17, 3, 3) / 16, "c": noise(4)},
+        ),
+    ],
     "unfuse_batchnorm": [*BATCHNORMS, Graph(f"h = Neg(x); {BATCHNORM}", IMAGE | STATISTICS)],
     "lrn_to_pool": [
         Graph("y = LRN<size=3>(x)", IMAGE),
@@ -290,6 +302,11 @@ NEAR_MISSES = {
         Graph("g = Add(x, tiny); y = Div(g, x)", constants={"tiny": 1e-12}),
         Graph("g = Add(x, tiny); y = Relu(g)", constants={"tiny": 1e-12}),
         Graph("g = Max(x, zero); y = Sqrt(g)"),
+    ],
+    "chunk_sum": [
+        Graph("y = MatMul(q, k)", QK),
+        Graph("y = MatMul(x, w)", LONG_ROWS, {"w": noise(256)}),
+        Graph("y = Conv<group=2>(x, w)", {"x": noise(1, 512, 2)}, {"w": noise(2, 256, 1)}),
     ],
     "unfuse_batchnorm": [TRAINING, Graph("y = InstanceNormalization(x, s, b)", IMAGE, STATISTICS)],
     "lrn_to_pool": [Graph("y = LRN<size=3, bias=-1.0>(x)", IMAGE)],

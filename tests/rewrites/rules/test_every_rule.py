@@ -1,5 +1,6 @@
 """What holds for every registered rule."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,16 @@ from halfcheck.rewrites.driver import propose
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.registry import RULES
 from tests.rewrites.rules.examples import MATCHES, NEAR_MISSES
-from tests.rewrites.rules.graphs import Graph, check, op_types, proposals, rewritten, run, run_by_the_standard
+from tests.rewrites.rules.graphs import (
+    Graph,
+    check,
+    op_types,
+    proposals,
+    reasons,
+    rewritten,
+    run,
+    run_by_the_standard,
+)
 
 OPSETS = (9, 13, 18, 28)
 TOLERANCES = {np.float16: 1e-2, np.float32: 1e-5, np.float64: 1e-6}
@@ -72,6 +82,24 @@ def assert_sound(rule, graph, opset, dtype=np.float32, **form):
 def test_keeps_the_values_in_every_opset(rule, graph):
     for opset in opsets_of(graph):
         assert_sound(rule, graph, opset)
+
+
+def first_opset(graph):
+    if graph.since > 9 or re.search("Where|ConstantOfShape", graph.body):
+        return graph.since
+    return 8 if re.search(r"Expand|\bMax\(", graph.body) else 7
+
+
+@each({rule: [graph for graph in graphs if first_opset(graph) < 9] for rule, graphs in MATCHES.items()})
+def test_in_the_oldest_opsets_it_works_or_names_the_option(rule, graph):
+    opset = first_opset(graph)
+    model = graph.model(opset)
+    if proposals(model, rule):
+        assert_sound(rule, graph, opset)
+    else:
+        assert rule != "max_scaled_norm"
+        assert "`--opset 9`" in reasons(model, rule)[0]
+        assert all(use.node.graph for node in model.graph for v in node.inputs for use in v.uses())
 
 
 @each(MATCHES)

@@ -1,13 +1,16 @@
 """The lowerings leave nothing on the CPU, and are right in WebGPU's own fp16 arithmetic."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from halfcheck.gpu.providers import PROVIDERS
 from halfcheck.gpu.providers.base import DeviceError
 from halfcheck.gpu.providers.process import DeviceProcess
 from halfcheck.gpu.runtime import CPU_PROVIDER
+from halfcheck.rewrites.chunk import can_chunk, chunk
 from halfcheck.rewrites.convert import to_half
+from halfcheck.rewrites.names import Names
 from tests.rewrites.rules.examples import RMS
 from tests.rewrites.rules.graphs import Graph, noise, rewritten, run, worst_row_error
 from tests.rewrites.rules.oracles import boundaries, exact_lrn
@@ -55,6 +58,30 @@ def test_unsigned_comparison_runs_wholly_on_it(webgpu, dtype):
     y, on_cpu = webgpu(rewritten(Graph("y = Greater(a, b)", feeds).model(), "unsigned_compare"), feeds)
     assert on_cpu == []
     np.testing.assert_array_equal(y, feeds["a"] > feeds["b"])
+
+
+@pytest.mark.parametrize(
+    ("call", "x", "weights"),
+    [
+        ("MatMul", (2, 8, 1536), (1536, 16)),
+        ("Gemm<transB=1>", (8, 1531), (16, 1531)),
+        ("Conv", (1, 192, 6, 6), (8, 192, 3, 3)),
+    ],
+)
+def test_chunks_run_wholly_on_it_and_shorter_ones_are_more_accurate(webgpu, call, x, weights):
+    graph = Graph(f"[sum] y = {call}(x, w)", {"x": noise(*x)}, {"w": noise(*weights)})
+    (expected,) = run(graph.model(), graph.feeds)
+    errors = []
+    for length in (2048, 128, 32):
+        model = graph.model(dims="batch")
+        if can_chunk(model.graph[0], length):
+            assert [node.op_type for node in chunk(model.graph[0], length, Names(model), 18)] == ["ReduceSum"]
+        half = to_half(model)
+        assert half.graph.node("sum").outputs[0].dtype == ir.DataType.FLOAT16
+        y, on_cpu = webgpu(half, graph.feeds)
+        assert on_cpu == []
+        errors.append(np.linalg.norm(y - expected) / np.linalg.norm(expected))
+    assert errors[0] > 2 * errors[1] > 3 * errors[2]
 
 
 def test_max_scaled_norm_runs_wholly_on_it(webgpu):

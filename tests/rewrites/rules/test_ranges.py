@@ -7,6 +7,9 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from halfcheck.gpu.simulation.devices import ARITHMETICS
+from halfcheck.gpu.simulation.program import simulate
+from halfcheck.rewrites.convert import to_half
 from tests.rewrites.rules.examples import EXP_SUM, FLOAT_MASK, LAYERNORM, ONE_PASS, RMS, SOFTMAX, batchnorm
 from tests.rewrites.rules.graphs import (
     Graph,
@@ -79,6 +82,49 @@ def test_max_scaled_norm_is_right_for_zero_tiny_and_huge_rows(body, epsilon):
     # Rows below fp16's range show whether epsilon is scaled exactly.
     feeds = {"x": feeds["x"] * np.float32(1e-11)}
     assert worst_row_error(run(scaled, feeds)[0], run(model, feeds)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("device", ARITHMETICS)
+@pytest.mark.parametrize(("dims", "dtype"), [("static", np.float32), ("dynamic", np.float16)])
+def test_max_scaled_norm_holds_long_rows_on_devices_that_sum_in_fp16(device, dims, dtype):
+    graph = Graph(f"{RMS}; y = Div(x, r)", {"x": np.sign(noise(1, 2, 70000)) * 300})
+    (expected,) = run(graph.model(), graph.typed_feeds())
+    model = rewritten(graph.model(18, dtype, dims=dims), "max_scaled_norm")
+    half = model if dtype == np.float16 else to_half(model)
+    assert (
+        worst_row_error(simulate(half, graph.typed_feeds(dtype), ARITHMETICS[device])["y"], expected) < 2e-3
+    )
+
+
+@pytest.mark.parametrize("opset", [7, 8])
+def test_max_scaled_norm_guards_a_row_of_zeros_without_where(opset):
+    graph = Graph("n = ReduceL2<axes=[1]>(x); y = Div(x, n)", {"x": np.float32([[0, 0], [300, 400]])})
+    model = rewritten(graph.model(opset), "max_scaled_norm")
+    assert worst_row_error(run_in_fp16(model, graph.feeds), [[0, 0], [0.6, 0.8]]) < 1e-3
+
+
+PADDING = "i = Sub(one, mask); m = Mul(i, lowest)"
+MASKINGS = [
+    f"{PADDING}; s = Add(x, m)",
+    f"{PADDING}; b = Add(m, bias); s = Add(x, b)",
+    f"{PADDING}; both = Add(m, causal); s = Add(x, both)",
+    f"{PADDING}; w = Where(seen, x, lowest); s = Add(w, m)",
+    f"{PADDING}; a = Add(x, causal); s = Add(a, m)",
+]
+
+
+@pytest.mark.parametrize("lowest", [-3.4028234e38, -1e12])
+@pytest.mark.parametrize("body", MASKINGS)
+def test_safe_mask_gives_wholly_masked_rows_what_fp32_gives_them(body, lowest):
+    seen = np.tri(6, dtype=bool)
+    constants = {"lowest": lowest, "seen": seen, "causal": np.where(seen, 0, lowest), "bias": noise(6, 6)}
+    mask = np.float32([[[1] * 6], [[0, 0, 0, 1, 1, 1]], [[0] * 6]])
+    graph = Graph(f"{body}; {SOFTMAX}", {"x": np.round(noise(3, 6, 6) * 8), "mask": mask}, constants)
+    model, feeds = graph.model(), graph.typed_feeds()
+    (expected,), safe = run(model, feeds), rewritten(model, "safe_mask")
+    assert worst_row_error(run(safe, feeds)[0], expected) < 1e-6
+    assert worst_row_error(run_in_fp16(safe, feeds), expected) < 1e-2
+    assert ("Min" in op_types(safe)) == ("causal" in body or "seen" in body)
 
 
 @pytest.mark.parametrize("dims", ["static", "dynamic"])

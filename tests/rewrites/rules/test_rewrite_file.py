@@ -7,6 +7,7 @@ import pytest
 
 from halfcheck.service.audit import UnusableInputError
 from halfcheck.service.audit.repair.rewrite_file import rewrite_file
+from tests.rewrites.rules.examples import LAYERNORM, ROW
 from tests.rewrites.rules.graphs import Graph, run
 
 TWO_MEANS = Graph(
@@ -35,6 +36,22 @@ def test_applies_the_rules_in_order_and_groups_outcomes(path):
     onnx.checker.check_model(output, full_check=True)
     for got, wanted in zip(*(run(ir.load(file), TWO_MEANS.feeds) for file in (output, path)), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-5, strict=True)
+
+
+def test_a_raised_opset_lets_a_norm_be_fused(tmp_path):
+    graph = Graph(f"{LAYERNORM}; n = Div(d, r); g = Mul(n, w); y = Add(g, c)", constants=ROW)
+    ir.save(graph.model(11), path := tmp_path / "model.onnx")
+    output = path.with_name("out.onnx")
+    assert "`--opset 17`" in rewrite_file(path, ["fuse_norm"], output)[0].reason
+    assert rewrite_file(path, ["fuse_norm"], output, opset=17)[0].status == "kept"
+    assert [node.op_type for node in onnx.load(output).graph.node] == ["LayerNormalization"]
+    np.testing.assert_allclose(*(run(ir.load(file), graph.feeds)[0] for file in (output, path)), atol=1e-5)
+
+
+@pytest.mark.parametrize(("opset", "hint"), [(13, "can only be raised"), (99, "the newest is")])
+def test_an_opset_that_cannot_be_had_is_refused(path, opset, hint):
+    with pytest.raises(UnusableInputError, match=hint):
+        rewrite_file(path, ["mean_to_sum"], path.with_name("out.onnx"), opset)
 
 
 @pytest.mark.parametrize(
