@@ -6,7 +6,6 @@ at a time, without its weights, and only what it changes is put into the graph.
 
 from functools import lru_cache
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import helper, version_converter
@@ -14,10 +13,8 @@ from onnx import helper, version_converter
 from halfcheck.rewrites.builder import initializer
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.provenance import inherit_origin
-from halfcheck.rewrites.structure.walk import bodies, is_constant
+from halfcheck.rewrites.structure.walk import bodies
 
-# Adapters read axes, sizes and scales, never weights.
-_LONGEST_ARGUMENT = 64
 _SCAN_LOST_ITS_BATCH = 9
 _RESIZE_GAINED_MODES = 11
 _ONE_AXIS_SINCE = 13
@@ -72,21 +69,16 @@ def _raise_node(node: ir.Node, old: int, new: int, names: Names) -> None:
 
 
 def _alone(node: ir.Node, opset: int) -> onnx.ModelProto:
-    """With neutral names, so that equal nodes share one conversion."""
+    """With neutral names and only ranks, so that equal nodes share one conversion."""
     graph = helper.make_graph([], "node", [], [])
     ports = []
     for prefix, values, declared in (("in", node.inputs, graph.input), ("out", node.outputs, graph.output)):
         ports.append([f"{prefix}{i}" if value and value.name else "" for i, value in enumerate(values)])
         for name, value in zip(ports[-1], values, strict=True):
-            if not name or value is None:
-                continue
-            tensor = value.const_value if is_constant(value) else None
-            if tensor is not None and tensor.size <= _LONGEST_ARGUMENT and len(tensor.shape) <= 1:
-                graph.initializer.append(onnx.numpy_helper.from_array(np.zeros_like(tensor.numpy()), name))
-                if not tensor.dtype.is_floating_point() or node.op_type in ("Upsample", "Resize"):
-                    graph.initializer[-1].CopyFrom(onnx.numpy_helper.from_array(tensor.numpy(), name))
-            else:
-                declared.add(name=name, type=ir.serde.serialize_value(value).type)
+            if name and value is not None:
+                kind = declared.add(name=name, type=ir.serde.serialize_value(value).type).type
+                for dim in kind.tensor_type.shape.dim:
+                    dim.Clear()
     proto = graph.node.add(op_type=node.op_type, input=ports[0], output=ports[1])
     if not bodies(node):
         proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
@@ -123,7 +115,7 @@ def _splice(node: ir.Node, raised: onnx.GraphProto, names: Names) -> None:
     values: dict[str, ir.Value | None] = {"": None} | {f"in{i}": each for i, each in enumerate(node.inputs)}
     declared = {each.name: each.type for each in raised.value_info}
     parts = [part for part in raised.node if part.op_type != "Constant"]
-    constants = {each.name: each for each in raised.initializer if each.name not in values}
+    constants = {each.name: each for each in raised.initializer}
     constants |= {part.output[0]: part.attribute[0].t for part in raised.node if part.op_type == "Constant"}
     for name, tensor in constants.items():
         fresh = names.fresh(f"{node.name}/argument")
@@ -145,9 +137,6 @@ def _splice(node: ir.Node, raised: onnx.GraphProto, names: Names) -> None:
         if part is not main:
             inherit_origin(made[-1], node)
         values.update((key, value) for key, value in zip(part.output, outputs, strict=True) if key)
-    old_outputs, arguments = [value for value in node.outputs if value.name], node.inputs
-    new_outputs = [value for each in raised.output if (value := values[each.name])]
+    old_outputs = [value for value in node.outputs if value.name]
+    new_outputs = [result for each in raised.output if (result := values[each.name])]
     ir.convenience.replace_nodes_and_values(graph, node, [node], made, old_outputs, new_outputs)
-    for value in arguments:
-        if value and value.graph and is_constant(value) and not (value.uses() or value.is_graph_output()):
-            value.graph.initializers.pop(value.name or "", None)

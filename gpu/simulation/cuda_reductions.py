@@ -64,7 +64,7 @@ def reduce(node: ir.Node, terms: Array, dims: Sequence[int], axes: list[int]) ->
         peak = terms.max(axis=-1, keepdims=True)
         powers = np.exp(own_type(node, terms - peak))
         result = np.log(_total(node, carried(powers), 1)) + own_type(node, peak[:, 0])
-        return np.where(np.isinf(peak[:, 0]), peak[:, 0], carried(result))
+        return np.asarray(np.where(np.isinf(peak[:, 0]), peak[:, 0], carried(result)))
     blocks = _atomic_blocks(dims, axes)
     if node.op_type == "ReduceSumSquare":
         return _total(node, carried(own_type(node, terms * terms)), blocks)
@@ -72,8 +72,8 @@ def reduce(node: ir.Node, terms: Array, dims: Sequence[int], axes: list[int]) ->
         return np.asarray(np.log(_total(node, terms, blocks)))
     if not blocks:
         return None
-    total = _total(node, terms, blocks)
-    return total / own_type(node, np.float32(terms.shape[-1])) if node.op_type == "ReduceMean" else total
+    count = terms.shape[-1] if node.op_type == "ReduceMean" else 1
+    return np.asarray(_total(node, terms, blocks) / own_type(node, np.float32(count)))
 
 
 def _total(node: ir.Node, terms: Array, blocks: int) -> Array:

@@ -96,7 +96,7 @@ class Needs:
 
 def apply_helpful(original: Converted, needs: Needs, scenarios: Sequence[Scenario]) -> tuple[Plan, ir.Model]:
     wanted, applied, refused = [], [], []
-    for rule in RULES.values():
+    for rule in (rule for rule in RULES.values() if rule.purpose is not Purpose.HALF_SUMS):
         for outcome in driver.propose(original.source, rule):
             if isinstance(outcome, Refusal):
                 refused.append(RuleSite(rule, origin(outcome.node), outcome.reason))
