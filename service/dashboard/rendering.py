@@ -13,6 +13,7 @@ from markupsafe import Markup
 from halfcheck.service.audit.report import Report, figures
 from halfcheck.service.dashboard import assets, formatting
 from halfcheck.service.dashboard.views import diagram, findings, options, runs, steps, tensors, verdict
+from halfcheck.service.formats import wording
 
 
 def render_html(report: Report) -> str:
@@ -73,10 +74,10 @@ def _environment() -> Environment:
         verdict.fallbacks,
         verdict.is_plain,
         verdict.open_doubts,
-        verdict.precision_name,
         verdict.rewritten_name,
         verdict.standings,
         verdict.verdict_confidence,
+        wording.precision_of,
     ]
     environment.globals.update({view.__name__: view for view in views})
     environment.globals.update(assets=assets, option_titles=options.TITLES)

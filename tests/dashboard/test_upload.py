@@ -70,6 +70,43 @@ def test_picks_and_drops_add_up_and_are_sorted_into_model_and_inputs(page, site)
     assert sent == {("model", name) for name in model} | {("inputs", name) for name in inputs}
 
 
+def test_one_model_of_an_export_folder_is_picked(page, site, tmp_path):
+    needed = [
+        "onnx/decoder_model.onnx",
+        "onnx/decoder_model.onnx_data",
+        "onnx/encoder_model.onnx",
+        "vocab.txt",
+    ]
+    others = [
+        "onnx/decoder_model_q4.onnx",
+        "onnx/decoder_model_q4.onnx_data",
+        "README.md",
+        "model.safetensors",
+    ]
+    (tmp_path / "export/onnx").mkdir(parents=True)
+    for name in needed + others:
+        (tmp_path / "export" / name).write_text(name)
+    page.goto(site.url)
+    page.get_by_label("Choose a folder as the model").set_input_files(tmp_path / "export")
+    expect(page.locator("#left-out")).to_contain_text("README.md")
+    start(page)
+    expect(page.get_by_role("alert")).to_contain_text("Model to audit")
+
+    page.get_by_role("combobox", name="Model to audit").select_option(f"export/{needed[0]}")
+    audit = site.submit(page)
+    assert audit.settings.pick == f"export/{needed[0]}"
+    assert site.files_of(audit) == {("model", f"export/{name}") for name in needed}
+
+
+def test_one_of_two_models_becomes_the_reference_with_its_weights(page, site):
+    page.goto(site.url)
+    pick(page, "model", "net.onnx", "net.onnx.data", "net_q4.onnx")
+    page.get_by_role("button", name="Use as reference: net.onnx").click()
+    expect(chosen(page, "reference").first).to_be_visible()
+    sent = site.files_of(site.submit(page))
+    assert sent == {("model", "net_q4.onnx"), ("reference", "net.onnx"), ("reference", "net.onnx.data")}
+
+
 def test_a_wrong_field_is_unfolded_and_named_in_the_forms_own_words(page, site):
     page.goto(site.url)
     pick(page, "model", "net.onnx")

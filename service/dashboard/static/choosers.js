@@ -41,24 +41,32 @@ const choosers = (() => {
     show();
   }
 
+  const belongsTo = (graph, { name }) => name === graph.name || (GRAPH.test(graph.name) && name.startsWith(graph.name) && WEIGHTS.test(name));
+
+  function move(entry, list, destination) {
+    const moved = destination === "reference" ? lists[list].filter((other) => belongsTo(entry, other)) : [entry];
+    lists[list] = lists[list].filter((other) => !moved.includes(other));
+    if (destination) for (const each of moved) put(destination, each);
+    zoneOf(destination ?? list).closest("details")?.setAttribute("open", "");
+    show();
+    zoneOf(list).querySelector("input").focus();
+  }
+
   function row(list, entry) {
     function action(text, label, destination) {
       const button = element("button", { type: "button", className: "link", ariaLabel: label }, text);
-      button.addEventListener("click", () => {
-        lists[list] = lists[list].filter((other) => other !== entry);
-        if (destination) put(destination, entry);
-        show();
-        zoneOf(list).querySelector("input").focus();
-      });
+      button.addEventListener("click", () => move(entry, list, destination));
       return button;
     }
-    const [other, move] = OTHER_LIST[list] ?? [];
+    const asGraph = list === "model" && graphs(lists.model).length > 1 && !lists.reference.length ? ["reference", "Use as reference"] : [];
+    const [other, offer] = (GRAPH.test(entry.name) ? asGraph : OTHER_LIST[list]) ?? [];
     return element(
       "li",
       {},
+      // What comes before "/./" in a stored name only keeps files apart.
       element("bdi", {}, entry.name.split("/./").at(-1)),
       element("span", { className: "muted nowrap" }, formatSize(entry.size) + (entry.sha256 ? ", stored" : "")),
-      other && !GRAPH.test(entry.name) ? action(move, `${move}: ${entry.name}`, other) : "",
+      other ? action(offer, `${offer}: ${entry.name}`, other) : "",
       action("Remove", `Remove ${entry.name}`),
     );
   }
@@ -82,9 +90,8 @@ const choosers = (() => {
   // Every file but the models that were not picked, and their weights.
   function chosen() {
     const others = whichModel.disabled ? [] : graphs(lists.model).filter(({ name }) => !isNeeded(name));
-    const isOthers = (name) => others.some((other) => name === other.name || (name.startsWith(other.name) && WEIGHTS.test(name)));
     return Object.entries(lists).flatMap(([list, entries]) =>
-      entries.filter(({ name }) => list !== "model" || !isOthers(name)).map((entry) => ({ ...entry, list })),
+      entries.filter((entry) => list !== "model" || !others.some((other) => belongsTo(other, entry))).map((entry) => ({ ...entry, list })),
     );
   }
 

@@ -28,19 +28,13 @@ class Fallback:
 def verdict_confidence(
     verdict: Verdict | None, original: Confidence | None, fixed: Confidence | None
 ) -> Confidence | None:
-    """`repaired` is a claim about the fixed model, and the other verdicts are about the original."""
-    return fixed if verdict == "repaired" else original
+    """That of the model that the verdict vouches for, from what a list knows without the report."""
+    return {"safe": original, "repaired": fixed}.get(verdict or "")
 
 
 def is_plain(report: Report) -> bool:
     """Whether the rewritten model is only the plain conversion."""
     return not any(rewrite.status == "kept" for rewrite in report.rewrites)
-
-
-def precision_name(report: Report, precision: str) -> str:
-    """A quantised file, or one with a reference, runs as it is stored, whatever its runs call that."""
-    as_stored = report.model.quantised or report.reference
-    return "as stored" if as_stored and precision == report.precision else precision
 
 
 def rewritten_name(report: Report) -> str:
