@@ -25,8 +25,11 @@ def _list_rules(context: click.Context, option: click.Parameter, wanted: bool) -
 @click.option(
     "--list", is_flag=True, is_eager=True, expose_value=False, callback=_list_rules, help="List the rules."
 )
+@click.option(
+    "--opset", type=click.IntRange(min=1), metavar="N", help="First raise the model's opset to this."
+)
 @timeout_option
-def rewrite(model: Path, rewrites: str, output: Path, timeout: int) -> None:
+def rewrite(model: Path, rewrites: str, output: Path, opset: int | None, timeout: int) -> None:
     """Apply exactly these rules to MODEL. Types stay as they are, and nothing is measured."""
     from halfcheck.service.audit.report.repair import Rewrite
     from halfcheck.service.cli.files import check_outputs, model_outputs
@@ -39,7 +42,7 @@ def rewrite(model: Path, rewrites: str, output: Path, timeout: int) -> None:
         raise click.UsageError("--rewrites needs the name of a rule; --list shows them.")
     check_outputs(model_outputs("--output", output), models=[model])
     with isolated("rewrite") as process, staging(output.parent) as folder:
-        request = {"model": model, "rules": rules, "output": folder / output.name}
+        request = {"model": model, "rules": rules, "opset": opset, "output": folder / output.name}
         results = [Rewrite.model_validate(each) for each in process.run(request, timeout)]
     for result in results:
         outcome = "applied" if result.status == "kept" else "refused"

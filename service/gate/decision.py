@@ -4,7 +4,6 @@ from collections import Counter
 
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.report import Report
-from halfcheck.service.gate.baseline import BASELINE_SLACK as BASELINE_SLACK
 from halfcheck.service.gate.baseline import Baseline
 from halfcheck.service.gate.demands import judged_model, outcomes
 from halfcheck.service.gate.outcome import Outcome

@@ -27,7 +27,9 @@ def rewrite(request: dict[str, Any], send: Send) -> list[dict[str, Any]]:
     from halfcheck.service.audit.repair.rewrite_file import rewrite_file
 
     send("progress", ("Rewriting", 0))
-    results = rewrite_file(Path(request["model"]), request["rules"], Path(request["output"]))
+    results = rewrite_file(
+        Path(request["model"]), request["rules"], Path(request["output"]), opset=request["opset"]
+    )
     return [result.model_dump() for result in results]
 
 

@@ -82,7 +82,10 @@ def test_a_terminal_gets_a_progress_bar_and_colour(example):
 
 
 def test_rewrite(halfcheck, example):
-    result = halfcheck("rewrite", example[0], "--rewrites", "mean_to_sum, lrn_to_pool", "-o", "new/out.onnx")
+    result = halfcheck(
+        "rewrite", example[0], "--rewrites", "mean_to_sum, lrn_to_pool", "--opset=21", "-o", "new/out.onnx"
+    )
+    assert onnx.load("new/out.onnx").opset_import[0].version == 21
     assert result.returncode == 0
     assert "mean_to_sum: applied at /norm/ReduceMean" in result.stdout
     assert "ReduceMean" not in {node.op_type for node in onnx.load("new/out.onnx").graph.node}
