@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from halfcheck.gpu.runtime import plain_message
 from halfcheck.service.audit.errors import HalfcheckError, UnusableInputError
-from halfcheck.service.audit.inputs.collect import Ports
+from halfcheck.service.audit.inputs.files.collect import Ports
+from halfcheck.service.audit.inputs.files.fitting import fit, is_positional, require_inputs
+from halfcheck.service.audit.inputs.files.readers import Arrays
 from halfcheck.service.audit.inputs.filling import filled
-from halfcheck.service.audit.inputs.fitting import fit, is_positional, require_inputs
 from halfcheck.service.audit.inputs.generate import open_session
 from halfcheck.service.audit.inputs.layout import Layout
 from halfcheck.service.audit.inputs.raw.preprocessor import Preprocessor
-from halfcheck.service.audit.inputs.readers import Arrays
 from halfcheck.service.audit.models.exports import upstream_files
 from halfcheck.service.audit.models.load import LoadedModel, load_model
 

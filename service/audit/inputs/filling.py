@@ -7,9 +7,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.inputs.files.readers import Arrays
 from halfcheck.service.audit.inputs.layout import Layout
 from halfcheck.service.audit.inputs.raw.preprocessor import Preprocessor, explained
-from halfcheck.service.audit.inputs.readers import Arrays
 from halfcheck.service.audit.models.describe import declared_shape, element_type
 from halfcheck.service.audit.models.files import listing
 

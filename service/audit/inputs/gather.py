@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from halfcheck.service.audit.errors import HalfcheckError, UnusableInputError
-from halfcheck.service.audit.inputs.collect import Collector
 from halfcheck.service.audit.inputs.feeder import Feeder
+from halfcheck.service.audit.inputs.files.collect import Collector
+from halfcheck.service.audit.inputs.files.kinds import FORMATS, is_part_of_export
+from halfcheck.service.audit.inputs.files.saved import save_samples, unmarked
 from halfcheck.service.audit.inputs.generate import generate_samples
-from halfcheck.service.audit.inputs.kinds import FORMATS, is_part_of_export
 from halfcheck.service.audit.inputs.raw.convert import raw_samples
 from halfcheck.service.audit.inputs.raw.preprocessor import Preprocessor
 from halfcheck.service.audit.inputs.raw.texts import BUILT_IN_TEXTS
 from halfcheck.service.audit.inputs.raw.tokens import token_batches
-from halfcheck.service.audit.inputs.saved import save_samples, unmarked
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.models.files import listing, reading, shown
 from halfcheck.service.audit.models.load import LoadedModel, model_files

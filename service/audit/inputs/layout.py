@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from halfcheck.service.audit.inputs.readers import Arrays
+from halfcheck.service.audit.inputs.files.readers import Arrays
 from halfcheck.service.audit.inputs.roles import MASKS, Kind, role_of
 from halfcheck.service.audit.inputs.values import MASKED_SCORE
 from halfcheck.service.audit.models.describe import element_type, required_inputs

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from halfcheck.service.audit.inputs.kinds import is_part_of_export, is_readable
+from halfcheck.service.audit.inputs.files.kinds import is_part_of_export, is_readable
 from halfcheck.service.audit.models.exports import external_data, upstream_files
 from halfcheck.service.audit.models.files import files_in, reading, relative_parts
 from halfcheck.service.audit.models.load import model_files

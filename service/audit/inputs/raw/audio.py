@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
+from halfcheck.service.audit.inputs.files.readers import Arrays
 from halfcheck.service.audit.inputs.raw.preprocessor import Preprocessor, explained
-from halfcheck.service.audit.inputs.readers import Arrays
 from halfcheck.service.audit.models import limits
 from halfcheck.service.audit.models.describe import fixed_size
 from halfcheck.service.audit.models.extra import optional_module

@@ -7,15 +7,15 @@ from itertools import cycle, islice
 import numpy as np
 
 from halfcheck.service.audit.errors import CannotRunError, HalfcheckError, UnusableInputError
-from halfcheck.service.audit.inputs.collect import Collector, Source
-from halfcheck.service.audit.inputs.kinds import Kind, kind_of
+from halfcheck.service.audit.inputs.files.collect import Collector, Source
+from halfcheck.service.audit.inputs.files.kinds import Kind, kind_of
+from halfcheck.service.audit.inputs.files.readers import Arrays
 from halfcheck.service.audit.inputs.layout import Layout
 from halfcheck.service.audit.inputs.raw.audio import audio_arrays
 from halfcheck.service.audit.inputs.raw.images import image_arrays
 from halfcheck.service.audit.inputs.raw.preprocessor import Preprocessor
 from halfcheck.service.audit.inputs.raw.texts import BUILT_IN_TEXTS
 from halfcheck.service.audit.inputs.raw.tokens import token_batches
-from halfcheck.service.audit.inputs.readers import Arrays
 from halfcheck.service.audit.models import limits
 from halfcheck.service.audit.models.describe import fixed_size
 from halfcheck.service.audit.models.files import reading

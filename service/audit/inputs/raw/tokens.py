@@ -10,10 +10,10 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from halfcheck.service.audit.errors import UnusableInputError
+from halfcheck.service.audit.inputs.files.readers import Arrays
 from halfcheck.service.audit.inputs.layout import Layout
 from halfcheck.service.audit.inputs.raw.preprocessor import Preprocessor, explained
 from halfcheck.service.audit.inputs.raw.texts import Text
-from halfcheck.service.audit.inputs.readers import Arrays
 from halfcheck.service.audit.models.describe import fixed_size
 
 # A language model's logits take 200 kB for each token, and an audit holds several copies.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
-from halfcheck.service.audit.inputs.readers import Arrays
+from halfcheck.service.audit.inputs.files.readers import Arrays
 from halfcheck.service.audit.inputs.scenario import Scenario, Source
 from halfcheck.service.audit.models.files import replacing, shown
 

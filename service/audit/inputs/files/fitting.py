@@ -7,7 +7,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from halfcheck.service.audit.errors import UnusableInputError
-from halfcheck.service.audit.inputs.readers import Arrays
+from halfcheck.service.audit.inputs.files.readers import Arrays
 from halfcheck.service.audit.models.describe import (
     declared_shape,
     dtype_name,

@@ -11,10 +11,16 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.service.audit.errors import HalfcheckError, UnusableInputError
-from halfcheck.service.audit.inputs.fitting import is_positional
-from halfcheck.service.audit.inputs.kinds import Kind, is_answer, is_no_sample, is_readable, kind_of
+from halfcheck.service.audit.inputs.files.fitting import is_positional
+from halfcheck.service.audit.inputs.files.kinds import Kind, is_answer, is_no_sample, is_readable, kind_of
+from halfcheck.service.audit.inputs.files.readers import (
+    Arrays,
+    read_lines,
+    read_samples,
+    read_tensor,
+    unsupported,
+)
 from halfcheck.service.audit.inputs.raw.texts import Text, texts_in
-from halfcheck.service.audit.inputs.readers import Arrays, read_lines, read_samples, read_tensor, unsupported
 from halfcheck.service.audit.models.archives import unpacked
 from halfcheck.service.audit.models.files import composed, files_in, listing, printable, reading, shown
 

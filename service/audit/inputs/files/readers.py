@@ -15,7 +15,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
-from halfcheck.service.audit.inputs.kinds import FORMATS
+from halfcheck.service.audit.inputs.files.kinds import FORMATS
 from halfcheck.service.audit.models import limits
 from halfcheck.service.audit.models.archives import ARCHIVE_ERRORS, check_archive_size
 from halfcheck.service.audit.models.files import shown

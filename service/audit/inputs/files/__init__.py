@@ -1,0 +1,1 @@
+"""Finds, reads and writes the files that hold samples."""
