@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from halfcheck.gpu.simulation.program import Feeds, Program
 from halfcheck.rewrites.bounds import Analysis, Domain, analyse
 from halfcheck.rewrites.bounds.constants import special_in
 from halfcheck.rewrites.bounds.ranges import Range
+from halfcheck.rewrites.bounds.sizes import Size
 from halfcheck.rewrites.driver import apply_everywhere
 from halfcheck.rewrites.registry import RULES
 from halfcheck.service.audit import HalfcheckError
@@ -82,16 +84,20 @@ class Check:
     def run(self, program: Program, analysis: Analysis, feeds: Feeds) -> None:
         """Raises `RunError` if the model refuses the inputs."""
         escapes = []
+        sizes: dict[Size, int] = {}
 
         def observe(node: ir.Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
             for value, result in zip(node.outputs, outputs, strict=False):
                 if value.name not in analysis.ranges or result is None or node in program.departures.fused:
                     continue
+                found = analysis.ranges[value.name]
                 self.tensors += 1
                 self.bounded += analysis.bound(value.name) < math.inf
                 for array in result if isinstance(result, list) else [result]:
-                    if problem := departure(analysis.ranges[value.name], np.asarray(array)):
+                    if problem := departure(found, np.asarray(array)):
                         escapes.append(f"{node.op_type} '{value.name}' {problem}")
+                if node.graph is program.model.graph and not _sizes_agree(found, result, sizes):
+                    escapes.append(f"{node.op_type} '{value.name}' has a size that should equal another")
 
         outputs = program.run(feeds, observe)
         broken = {name: a for name, a in outputs.items() if _is_float(a) and not np.isfinite(a).all()}
@@ -122,11 +128,21 @@ class Check:
         search(domain, samples[0], 0, SEARCHED_INPUTS, judge)
 
 
+def _sizes_agree(found: Range, array: Any, sizes: dict[Size, int]) -> bool:
+    if found.is_spoiled or not isinstance(array, np.ndarray):
+        return True
+    pairs = [
+        *zip(found.shape or (), array.shape, strict=False),
+        *zip(found.items or (), array.flat, strict=False),
+    ]
+    return all(sizes.setdefault(size, count) == count for size, count in pairs)
+
+
 def _is_float(array: Any) -> bool:
     return isinstance(array, np.ndarray) and array.dtype.kind == "f"
 
 
-def check_case(case: Any, folder: Path) -> Check | None:
+def check_case(case: Any, folder: Path, *, dynamic: bool) -> Check | None:
     """None if Halfcheck cannot run the case. Its integers become constants, as axes and shapes really are."""
     proto, feeds = onnx.ModelProto.FromString(case.model.SerializeToString()), feeds_of(case)
     for port in list(proto.graph.input):
@@ -134,6 +150,9 @@ def check_case(case: Any, folder: Path) -> Check | None:
         if isinstance(given, np.ndarray) and given.dtype.kind in "iu" and given.ndim <= 1:
             proto.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop(port.name), port.name))
             proto.graph.input.remove(port)
+        elif dynamic:
+            for dim in port.type.tensor_type.shape.dim[:2]:
+                dim.dim_param = f"size_{dim.dim_value}"
     onnx.save(proto, folder / "model.onnx")
     try:
         original = original_of(load_model(folder / "model.onnx"), FP16, seed=0)
@@ -152,10 +171,10 @@ def check_case(case: Any, folder: Path) -> Check | None:
 def node_cases() -> None:
     totals: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as folder:
-        for case in all_cases():
-            if (check := check_case(case, Path(folder))) is not None:
+        for case, dynamic in product(all_cases(), (False, True)):
+            if (check := check_case(case, Path(folder), dynamic=dynamic)) is not None:
                 totals.update(
-                    cases=1, tensors=check.tensors, bounded=check.bounded, outside=len(check.escapes)
+                    models=1, tensors=check.tensors, bounded=check.bounded, outside=len(check.escapes)
                 )
                 for escape in check.escapes[:1]:
                     print(f"{case.name}: {escape}", flush=True)

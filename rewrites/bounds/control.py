@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.rewrites.bounds import sizes
-from halfcheck.rewrites.bounds.evaluation import Ledger, blame
 from halfcheck.rewrites.bounds.formats import FORMATS
 from halfcheck.rewrites.bounds.gaps import Reason
+from halfcheck.rewrites.bounds.ledger import Ledger, blame
 from halfcheck.rewrites.bounds.ranges import Damage, Range, aligned, any_of, span
 from halfcheck.rewrites.bounds.sizes import Shape, Size
 from halfcheck.rewrites.bounds.step import Step

@@ -1,43 +1,27 @@
-"""One node: its entry's bounds, then rounding, overflow, and who is to blame for it."""
+"""Applies a node's entry, to finite operands and to those that are not."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import onnx_ir as ir
 
 from halfcheck.rewrites.bounds import damage
-from halfcheck.rewrites.bounds.constants import anything, special_in
-from halfcheck.rewrites.bounds.formats import (
-    EXACT_INTEGERS,
-    FP16,
-    FP64,
-    Format,
-    format_of,
-    integer_limits,
-    is_half,
-)
-from halfcheck.rewrites.bounds.gaps import Cause, Reason
-from halfcheck.rewrites.bounds.ops.reductions import softmax_row
+from halfcheck.rewrites.bounds.constants import special_in
+from halfcheck.rewrites.bounds.ledger import Ledger
 from halfcheck.rewrites.bounds.ops.shapes import of_sizes
+from halfcheck.rewrites.bounds.outcome import Outcome, without_entry
 from halfcheck.rewrites.bounds.ranges import (
-    Damage,
     NoBound,
     Range,
     Special,
-    damage_of,
-    excess_of,
     joined,
     mixed,
-    past_exact_integers,
     span,
     special_of,
     unbounded,
 )
 from halfcheck.rewrites.bounds.step import ENTRIES, Entry, Kind, Step
-from halfcheck.rewrites.bounds.tracing import is_copy, loses_values
-from halfcheck.rewrites.bounds.units.masks import keeps_a_finite_entry
 from halfcheck.rewrites.bounds.units.saturation import split_by_size
 
 # Their values are known even where their layout is not.
@@ -48,36 +32,6 @@ _MERELY_REARRANGE = frozenset(
 
 
 _PASS_ON_NAN = frozenset({"Sqrt", "Pow", "Reciprocal", "Abs", "Floor", "Ceil", "Round"})
-
-
-class Ledger:
-    """The causes met so far, and those of them that do harm."""
-
-    def __init__(self) -> None:
-        self.causes: dict[tuple[ir.Node, Reason], Cause] = {}
-        self.harmful: dict[Cause, None] = {}
-        self.inner: dict[ir.Node, float] = {}
-
-    def cause(
-        self, node: ir.Node, reason: Reason, bound: float = math.inf, feeders: Iterable[ir.Node] = ()
-    ) -> Cause:
-        found = self.causes.setdefault((node, reason), Cause(node, reason, bound))
-        found.bound = max(found.bound, bound)
-        found.involved.update(dict.fromkeys((*feeders, node)))
-        return found
-
-    def convict(self, found: Damage | None) -> Damage | None:
-        """Nothing can absorb these causes any more."""
-        if found is None:
-            return None
-        self.harmful.update(dict.fromkeys(found.causes))
-        return Damage(convicted=True)
-
-
-def blame(result: Range, cause: Cause, beyond: float = 0.0) -> None:
-    before = result.damage or Damage(beyond=math.inf)
-    result.damage = Damage(before.causes | {cause}, min(before.beyond, beyond), before.convicted)
-    result.exact = False
 
 
 def evaluate(step: Step, ledger: Ledger) -> list[Range]:
@@ -92,29 +46,13 @@ def evaluate(step: Step, ledger: Ledger) -> list[Range]:
     except (NoBound, ValueError, IndexError):
         # The last two are numpy's, for shapes that do not fit, as in a branch that these inputs never take.
         return without_entry(step, ledger, exact=all(each.exact for each in step.operands))
-    outcome = _Outcome(step, found, ledger)
+    outcome = Outcome(step, found, ledger)
     outputs = step.node.outputs
     stored = [outcome.stored(result, value) for result, value in zip(results, outputs, strict=False)]
     if len(stored) < len(outputs):
         rest = outputs[len(stored) :]
         stored += without_entry(step, ledger, exact=outcome.exact)[-len(rest) :]
     return stored
-
-
-def without_entry(step: Step, ledger: Ledger, *, exact: bool) -> list[Range]:
-    inherited = ledger.convict(damage_of(step.operands))
-    exact = exact and not any(map(is_half, step.node.outputs))
-    results = []
-    for value in step.node.outputs:
-        result = anything(value)
-        result.exact, result.damage = exact, inherited
-        if not result.whole and value.dtype != ir.DataType.STRING:
-            result.excess = ledger.cause(step.node, Reason.NO_ENTRY)
-            if not exact:
-                result.special = Special.NONE
-                blame(result, result.excess)
-        results.append(result)
-    return results
 
 
 def _apply(found: Entry, step: Step) -> Sequence[Range]:
@@ -157,147 +95,3 @@ def _at_the_limits(found: Entry, step: Step, special: Special) -> Range:
     if special & Special.INFINITE:
         reached_special |= special_in(np.array([result.least, result.most]))
     return replace(result, special=reached_special)
-
-
-class _Outcome:
-    """What the operands pass on to each result of one node."""
-
-    def __init__(self, step: Step, found: Entry, ledger: Ledger) -> None:
-        self._step, self._entry, self._ledger = step, found, ledger
-        given = [(i, each) for i, each in enumerate(step.inputs) if each is not None]
-        self._data = [each for i, each in given if found.data is None or i in found.data]
-        self._steering = [each for i, each in given if found.data is not None and i not in found.data]
-        self.exact = all(each.exact for _, each in given)
-        self._excess = excess_of(self._data)
-        if self._excess:
-            self._excess.involved[step.node] = None
-        if step.inner:
-            ledger.inner[step.node] = step.inner[-1][0]
-        self._damage = self._passed_on()
-
-    def _passed_on(self) -> Damage | None:
-        step, kind = self._step, self._entry.kind
-        found = damage_of(step.operands)
-        if found is None:
-            return None
-        if kind is Kind.ELEMENTWISE:
-            beyond = damage.beyond_after(step)
-            return None if beyond == damage.ABSORBED else replace(found, beyond=beyond)
-        if kind is Kind.MOVES and not damage_of(self._steering):
-            return found
-        if step.node.op_type == "Softmax" and found.beyond and not damage.infinite_signs(step[0])[1]:
-            if keeps_a_finite_entry(step, softmax_row(step)[0], found.beyond):
-                return None
-            for cause in found.causes:
-                cause.reason = Reason.MASKED_ROW
-        return self._ledger.convict(found)
-
-    def stored(self, computed: Range, value: ir.Value) -> Range:
-        step, kind = self._step, self._entry.kind
-        stored, limits = format_of(value), integer_limits(value.dtype)
-        rounds = kind is not Kind.MOVES and not _only_selects(step.node)
-        result = replace(_in_order(computed), exact=self.exact, damage=self._damage, excess=None)
-        if limits:
-            return _as_integers(result, limits) if rounds else result
-        if rounds and stored is None:
-            return without_entry(step, self._ledger, exact=self.exact)[value.index() or 0]
-        if rounds and stored:
-            result = self._rounded(result, stored)
-        self._add_special(result)
-        for hazard in step.hazards:
-            self._admit(result, hazard.gives, hazard.reason, math.inf, hazard.feeders, own=self.exact)
-        for magnitude, held_as in step.inner:
-            if magnitude > held_as.largest and not (held_as is stored and magnitude <= result.peak):
-                own = self.exact and not held_as.is_half
-                self._admit(result, Special.ANY, Reason.SUM_OVERFLOW, magnitude, (), own=own)
-        if self._excess and result.peak > FP16.largest:
-            result.excess = self._excess
-        return self._overflowed(result, stored) if rounds and stored else result
-
-    def _rounded(self, result: Range, stored: Format) -> Range:
-        if result.whole and max([result.peak, *(m for m, _ in self._step.inner)]) <= 2**stored.digits:
-            return result
-        return replace(
-            result,
-            low=stored.down(result.low),
-            high=stored.up(result.high),
-            ball=result.ball and result.ball.scaled(1 + stored.roundoff, stored.smallest),
-            weight=result.weight and result.weight.rounded(stored),
-            exact=result.exact and not stored.is_half,
-        )
-
-    def _add_special(self, result: Range) -> None:
-        """Values that are not finite in fp32 either."""
-        special, kind = special_of(self._data), self._entry.kind
-        if not special:
-            return
-        if kind is Kind.MOVES:
-            result.special = special
-        elif kind is not Kind.ELEMENTWISE and not self._entry.sets_special:
-            is_mere_nan = special == Special.NAN and kind is Kind.COMPUTES
-            result.special |= Special.NAN
-            if not is_mere_nan:
-                self._admit(result, Special.ANY, Reason.INVALID, math.inf, (), own=self.exact)
-        if result.special and not all(each.exact for each in self._steering):
-            self._admit(result, Special.NONE, Reason.INVALID, math.inf, (), own=False)
-
-    def _admit(
-        self, result: Range, gives: Special, reason: Reason, bound: float, by: Iterable[ir.Node], *, own: bool
-    ) -> None:
-        is_follower = self._excess and (reason is Reason.SUM_OVERFLOW or self._excess.bound == math.inf)
-        cause = (is_follower and self._excess) or self._ledger.cause(self._step.node, reason, bound, by)
-        if result.peak > FP16.largest:
-            result.excess = result.excess or cause
-        if own:
-            result.special |= gives
-        else:
-            blame(result, cause)
-
-    def _overflowed(self, result: Range, stored: Format) -> Range:
-        if result.peak <= stored.largest:
-            return result
-        # A sum that overflows on its way may end with either sign, or as NaN.
-        on_the_way = any(magnitude > held_as.largest for magnitude, held_as in self._step.inner)
-        if self.exact and not stored.is_half:
-            minus, plus = result.least < -stored.largest, result.most > stored.largest
-            result.special |= Special.ANY if on_the_way else Special.NONE
-            return replace(
-                result,
-                low=np.where(result.low < -stored.largest, -np.inf, np.minimum(result.low, stored.largest)),
-                high=np.where(result.high > stored.largest, np.inf, np.maximum(result.high, -stored.largest)),
-                special=result.special | Special(Special.MINUS_INF * minus + Special.PLUS_INF * plus),
-            )
-        result.excess = result.excess or self._ledger.cause(self._step.node, Reason.OVERFLOW, result.peak)
-        blame(result, result.excess, 0.0 if on_the_way else stored.largest)
-        return result
-
-
-def _only_selects(node: ir.Node) -> bool:
-    if is_copy(node):
-        old, new = format_of(node.inputs[0]), format_of(node.outputs[0])
-        return not (old and new and loses_values(old, new))
-    return node.op_type in ("Where", "Max", "Min", "Neg", "Abs", "Relu") and node.outputs[0].dtype in _SIGNED
-
-
-_SIGNED = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
-
-
-def _in_order(result: Range) -> Range:
-    """Arithmetic on unknown bounds gives NaN, or an infinity on the wrong side."""
-    if -FP64.largest < result.least and result.most < FP64.largest:
-        return result
-    low = np.where(np.isnan(result.low), -np.inf, np.minimum(result.low, FP64.largest))
-    high = np.where(np.isnan(result.high), np.inf, np.maximum(result.high, -FP64.largest))
-    return replace(result, low=low, high=high)
-
-
-def _as_integers(result: Range, limits: tuple[float, float]) -> Range:
-    low, high = np.floor(result.low), np.ceil(result.high)
-    if result.peak >= EXACT_INTEGERS:
-        low, high = past_exact_integers(low, high)
-    if low.min() < limits[0] or high.max() > limits[1]:
-        # Integers wrap around.
-        low, high = past_exact_integers(np.array(limits[0]), np.array(limits[1]))
-    return replace(
-        result, low=np.asarray(low), high=np.asarray(high), whole=True, ball=None, special=Special.NONE
-    )

@@ -7,9 +7,11 @@ import onnx_ir as ir
 
 from halfcheck.rewrites.bounds import constants, control, sizes
 from halfcheck.rewrites.bounds.domain import Domain
-from halfcheck.rewrites.bounds.evaluation import Ledger, blame, evaluate, without_entry
+from halfcheck.rewrites.bounds.evaluation import evaluate
 from halfcheck.rewrites.bounds.formats import format_of, is_half
 from halfcheck.rewrites.bounds.gaps import Reason
+from halfcheck.rewrites.bounds.ledger import Ledger, blame
+from halfcheck.rewrites.bounds.outcome import without_entry
 from halfcheck.rewrites.bounds.ranges import Range
 from halfcheck.rewrites.bounds.sizes import Size
 from halfcheck.rewrites.bounds.step import Step

@@ -119,8 +119,8 @@ def _log_sum_exp(step: Step) -> Range:
     if over.count.low < 1:
         raise NoBound
     step.holds(over.count.high * growth(over.count.high, step.format), step.format)
-    if step.sum_format.is_half:
-        # WebGPU's shader does not subtract the maximum first.
+    if step.sum_format.is_half or step.scope.opset >= 28:
+        # Neither WebGPU's shader nor the formula that stands in for a missing kernel subtracts the maximum.
         step.holds(np.exp(x.most) * over.count.high * growth(over.count.high, step.format), step.format)
         if x.least < math.log(step.format.smallest) + 1:
             step.may_give(Special.MINUS_INF, Reason.OUT_OF_DOMAIN)

@@ -25,7 +25,6 @@ _MOST_VALUES, _MOST_GROWTH = 2**18, 4
 _LATE_STEP, _LARGE_INTEGER = 999, 70_000
 _FAINT = 2.0**-10
 _CLIMBING_SHARE = 1 / 4
-_DATA = (InputKind.FLOATS,)
 
 
 @dataclass(frozen=True)
@@ -79,9 +78,15 @@ def _inside(values: Any, like: Array, given: InputRange) -> Array:
     low, high = given.low, given.high
     if like.dtype.kind in "biu":
         low, high = math.ceil(low), math.floor(high)
-    with np.errstate(over="ignore"):
-        clipped = np.clip(np.asarray(values, np.float64), low, high).astype(like.dtype)
-    return np.asarray(np.nan_to_num(clipped) if like.dtype.kind == "f" else clipped)
+    with np.errstate(over="ignore", invalid="ignore"):
+        wanted = np.clip(np.asarray(values, np.float64), low, high)
+        # The nearest value that the type holds may lie outside.
+        for candidate in (wanted, wanted - (wanted - (low + high) / 2) * 2.0**-7):
+            stored = np.asarray(candidate).astype(like.dtype)
+            fits = (low <= stored.astype(np.float64)) & (stored.astype(np.float64) <= high)
+            if fits.all():
+                break
+    return np.where(fits, stored, like.flat[0])
 
 
 def _masked(where: Callable[[Array], Any]) -> _Change:
@@ -147,24 +152,37 @@ class _Maker:
 
         masks, tokens = (InputKind.MASK, InputKind.ADDITIVE_MASK), InputKind.TOKENS
         steps, draw = (InputKind.INTEGERS, InputKind.POSITIONS), self._generator
-        yield "float inputs of zeros", False, each(full(lambda _: 0), *_DATA)
+        yield "float inputs of zeros", False, each(full(lambda _: 0), InputKind.FLOATS)
         yield "one sequence is masked throughout", False, each(_masked(lambda a: 0), *masks)
         yield from self._lengths()
+        yield "ones in place of zeros", False, each(lambda a, _: a if a.any() else a + 1, InputKind.FLOATS)
         yield "padding on the left", False, each(_masked(lambda a: (..., slice(a.shape[-1] // 2))), *masks)
         yield f"integer inputs up to {_LATE_STEP} higher", False, each(later(_LATE_STEP), *steps)
         yield "each flag the other way", False, each(lambda a, _: a if a.size > 1 else a == 0, InputKind.MASK)
         yield "one token repeated", False, each(lambda a, _: np.full_like(a, a.flat[a.size // 2]), tokens)
-        yield "the second half of each float input is zero", False, each(_second_half_zero, *_DATA)
-        yield "faint float inputs", False, each(lambda a, _: a * _FAINT if a.size >= 8 else a, *_DATA)
-        yield "float inputs scaled to the edge of their range", True, each(_to_the_edge, *_DATA)
+        yield "the second half of each float input is zero", False, each(_second_half_zero, InputKind.FLOATS)
+        yield (
+            "faint float inputs",
+            False,
+            each(lambda a, _: a * _FAINT if a.size >= 8 else a, InputKind.FLOATS),
+        )
+        yield "float inputs scaled to the edge of their range", True, each(_to_the_edge, InputKind.FLOATS)
         yield (
             "the last tokens of the table",
             True,
             each(lambda a, g: g.high - draw.integers(64, size=a.shape), tokens),
         )
-        yield "every value at the top of its range", True, each(full(lambda g: g.high), *_DATA, tokens)
-        yield "every value at the bottom of its range", True, each(full(lambda g: g.low), *_DATA, tokens)
-        yield "values at both ends of their range", True, each(self._extremes, *_DATA, tokens)
+        yield (
+            "every value at the top of its range",
+            True,
+            each(full(lambda g: g.high), InputKind.FLOATS, tokens),
+        )
+        yield (
+            "every value at the bottom of its range",
+            True,
+            each(full(lambda g: g.low), InputKind.FLOATS, tokens),
+        )
+        yield "values at both ends of their range", True, each(self._extremes, InputKind.FLOATS, tokens)
         yield f"integer inputs up to {_LARGE_INTEGER:,} higher", True, each(later(_LARGE_INTEGER), *steps)
         yield "all but one position is masked", False, each(_masked(lambda a: (..., slice(1, None))), *masks)
         yield "lengths of zero", False, each(full(lambda _: 0), InputKind.LENGTHS)
@@ -222,7 +240,9 @@ class _Maker:
         """With one stretch of one input changed. None if there is nothing to change."""
         draw, inputs = self._generator, self._domain.inputs
         names = [
-            n for n, a in self._arrays.items() if a.size and inputs[n].kind in (*_DATA, InputKind.TOKENS)
+            n
+            for n, a in self._arrays.items()
+            if a.size and inputs[n].kind in (InputKind.FLOATS, InputKind.TOKENS)
         ]
         if not names:
             return None

@@ -1,0 +1,42 @@
+"""Keeps the causes that a walk meets."""
+
+import math
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from halfcheck.rewrites.bounds.gaps import Cause, Reason
+from halfcheck.rewrites.bounds.ranges import (
+    Damage,
+    Range,
+)
+
+
+class Ledger:
+    """The causes met so far, and those of them that do harm."""
+
+    def __init__(self) -> None:
+        self.causes: dict[tuple[ir.Node, Reason], Cause] = {}
+        self.harmful: dict[Cause, None] = {}
+        self.inner: dict[ir.Node, float] = {}
+
+    def cause(
+        self, node: ir.Node, reason: Reason, bound: float = math.inf, feeders: Iterable[ir.Node] = ()
+    ) -> Cause:
+        found = self.causes.setdefault((node, reason), Cause(node, reason, bound))
+        found.bound = max(found.bound, bound)
+        found.involved.update(dict.fromkeys((*feeders, node)))
+        return found
+
+    def convict(self, found: Damage | None) -> Damage | None:
+        """Nothing can absorb these causes any more."""
+        if found is None:
+            return None
+        self.harmful.update(dict.fromkeys(found.causes))
+        return Damage(convicted=True)
+
+
+def blame(result: Range, cause: Cause, beyond: float = 0.0) -> None:
+    before = result.damage or Damage(beyond=math.inf)
+    result.damage = Damage(before.causes | {cause}, min(before.beyond, beyond), before.convicted)
+    result.exact = False

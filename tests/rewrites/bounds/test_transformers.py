@@ -1,0 +1,66 @@
+"""A real encoder, and ONNX Runtime's fused form of its layers."""
+
+import numpy as np
+import pytest
+
+from benchmarks.bounds import Check
+from halfcheck.gpu.formats import FP16
+from halfcheck.rewrites.bounds import analyse
+from halfcheck.rewrites.driver import apply_everywhere
+from halfcheck.rewrites.registry import RULES
+from halfcheck.rewrites.structure.walk import HEAVY_OPS
+from halfcheck.service.audit.inputs.domain import domain_of
+from halfcheck.service.audit.inputs.scenario import Scenario
+from halfcheck.service.audit.models.conversion import Converter
+from halfcheck.service.audit.models.load import load_model
+from tests.rewrites.bounds.random_graphs import prepared
+from tests.support import minilm_file
+
+FUSED = """g (int32[b,s] ids, int32[b,s] mask) => (float[b,s,32] y) {
+    e, lengths = com.microsoft.EmbedLayerNormalization(ids, "", words, places, "", gain, shift, mask)
+    a = com.microsoft.Attention<num_heads=4>(e, qkv, qkv_bias, lengths)
+    n = com.microsoft.SkipLayerNormalization(a, e, gain, shift)
+    q = MatMul(n, w); v = MatMul(n, w)
+    m = com.microsoft.MultiHeadAttention<num_heads=4>(q, q, v)
+    y = com.microsoft.BiasGelu(m, shift)
+}"""
+
+
+def closed(model, domain):
+    """Converted, with the nodes that its gaps ask for in fp32."""
+    plain = Converter.for_upload(model, FP16, seed=0).convert(model)
+    return plain.keeping(name for gap in analyse(plain.model, domain).gaps for name in gap.fp32_nodes)
+
+
+def escapes(converted, domain, sample):
+    check = Check()
+    check.explore([converted.converter.program(converted.source), converted.program], domain, [sample])
+    assert check.bounded == check.tensors > 0
+    return check.escapes
+
+
+def test_minilm_is_proved_with_every_matmul_in_fp16():
+    model, ids = load_model(minilm_file()).model, np.array([[101, 7592, 2088, 102]])
+    sample = Scenario("text", {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})
+    assert domain_of(model, [sample], {}, {}).max_dims["sequence_length"] == 512
+    apply_everywhere(model, RULES["safe_mask"])
+    fixed = closed(model, domain_of(model, [sample], {}, {}))
+    assert analyse(fixed.model, domain_of(model, [sample], {}, {})).gaps == []
+    assert not [node for node in model.graph if node.op_type in HEAVY_OPS and node.name in fixed.kept_fp32]
+    assert escapes(fixed, domain_of(model, [sample], {}, {"sequence_length": 8}), sample) == []
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_fused_layers_are_proved(seed, tmp_path):
+    draw = np.random.default_rng(seed)
+    shapes = {"words": (50, 32), "places": (20, 32), "qkv": (32, 96), "w": (32, 32), "qkv_bias": (96,)}
+    weights = {
+        n: np.float32(draw.standard_normal(s) / 2) for n, s in (shapes | {"gain": 32, "shift": 32}).items()
+    }
+    model, ids = prepared(FUSED, tmp_path, **weights), draw.integers(50, size=(2, 5), dtype=np.int32)
+    sample = Scenario("text", {"ids": ids, "mask": np.ones_like(ids)})
+    domain = domain_of(model, [sample], {}, {})
+    assert domain.max_dims["s"] == 20
+    converted = closed(model, domain)
+    assert not converted.kept_fp32
+    assert escapes(converted, domain, sample) == []
