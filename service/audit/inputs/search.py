@@ -217,11 +217,11 @@ class _Maker:
     def _affordable(self, name: str, dims: tuple[int | str, ...], now: dict[str, int]) -> float:
         """The factor by which this input's dimensions may grow."""
         growing, count = [dim for dim in dims if isinstance(dim, str) and dim in now], self._arrays[name].size
-        if not growing or not count:
+        if not growing:
             return math.inf
         longest = _LONGEST_TOKENS if self._domain.inputs[name].kind == InputKind.TOKENS else _LONGEST_AXIS
         by_axis = min(min(self._domain.max_dims[d], max(longest, now[d] * 2)) / now[d] for d in growing)
-        return float(min(by_axis, max(_MOST_GROWTH, _MOST_VALUES / count) ** (1 / len(growing))))
+        return float(min(by_axis, max(_MOST_GROWTH, _MOST_VALUES / max(count, 1)) ** (1 / len(growing))))
 
     def _resized(self, name: str, before: dict[str, int], after: dict[str, int]) -> Array:
         array, given = self._arrays[name], self._domain.inputs[name]

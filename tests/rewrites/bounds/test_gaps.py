@@ -127,7 +127,7 @@ def test_a_matmul_after_a_norm_is_bounded_by_its_columns_lengths(model):
 
 
 def test_a_heads_scores_are_bounded_by_its_weights_largest_singular_value(model):
-    body = """q = MatMul(n, w); h = Reshape(q, heads); a = Transpose<perm=[0,2,1,3]>(h)
+    body = """p = MatMul(n, w); h = Reshape(p, heads); a = Transpose<perm=[0,2,1,3]>(h)
     k = Transpose<perm=[0,2,3,1]>(h); z = MatMul(a, k); y = ReduceMax<keepdims=0>(z, at1)"""
     source = model(f"{RMS_NORM.format('eps').replace('y =', 'n =')}; {body}", w=WEIGHT)
     reached = 8 * max(np.linalg.norm(head, 2) for head in np.split(WEIGHT, 2, axis=1)) ** 2

@@ -3,7 +3,6 @@
 import random
 
 import numpy as np
-import pytest
 
 from benchmarks.bounds import Check, check_case
 from benchmarks.node_cases import all_cases
