@@ -13,6 +13,7 @@ from typing import Any
 
 import onnxruntime as ort
 
+from halfcheck.gpu.interpreter.steps import steps_of
 from halfcheck.gpu.providers import PROVIDERS
 from halfcheck.gpu.providers.base import Provider
 from halfcheck.gpu.providers.session import DeviceSession
@@ -66,10 +67,10 @@ def _execute(
     try:
         session.open(Path(model), Path(scratch), traced=traced, profiled=profiled)
         for sample in map(Path, samples):
-            feeds = read_values(sample)
-            write_values(sample.with_suffix(".out.npz"), session.run(feeds))
-            if traced and "trace" not in reply:
-                reply["trace"] = session.trace()
+            for step, outputs in enumerate(steps_of(session.run, read_values(sample))):
+                write_values(sample.with_suffix(f".{step}.npz"), outputs)
+                if traced and "trace" not in reply:
+                    reply["trace"] = session.trace()
         if timed and samples:
             reply["latency_ms"] = session.latency_ms(read_values(Path(samples[0])))
     # ONNX Runtime's exceptions share no narrower base.

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from halfcheck.gpu.formats import carried
+from halfcheck.gpu.interpreter.recording import recorded
+from halfcheck.gpu.interpreter.steps import steps_of
 from halfcheck.gpu.runtime import RunError, cpu_session, plain_message
 
 # ONNX Runtime's Python interface cannot pass these as numpy arrays.
@@ -19,8 +21,13 @@ def run_file(path: Path, feeds: Mapping[str, Any]) -> dict[str, Any] | None:
         ports = (*session.get_inputs(), *session.get_outputs())
         if any(name in port.type for port in ports for name in _UNPASSABLE_TYPES):
             return None
-        # A kernel may overwrite its input, as BatchNormalization does in training mode.
-        results = session.run(None, deepcopy(dict(feeds)))
+        names = [port.name for port in session.get_outputs()]
+
+        def run(inputs: dict[str, Any]) -> dict[str, Any]:
+            # A kernel may overwrite its input, as BatchNormalization does in training mode.
+            return dict(zip(names, session.run(names, deepcopy(inputs)), strict=True))
+
+        steps = ({name: carried(value) for name, value in each.items()} for each in steps_of(run, feeds))
+        return recorded(feeds, ([each] for each in steps))[0]
     except Exception as error:  # ONNX Runtime's exceptions share no base class.
         raise RunError(f"ONNX Runtime cannot run it: {plain_message(error)}.") from error
-    return {port.name: carried(result) for port, result in zip(session.get_outputs(), results, strict=True)}

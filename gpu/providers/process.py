@@ -18,6 +18,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from halfcheck.gpu.interpreter.recording import recorded
+from halfcheck.gpu.interpreter.steps import stepping_of
 from halfcheck.gpu.placement.trace import Trace, read_trace
 from halfcheck.gpu.providers.base import Adapter, DeviceError, Provider
 from halfcheck.gpu.providers.log import last_words
@@ -99,7 +101,7 @@ class DeviceProcess:
                 # A failed kernel can leave the driver unusable for every later session.
                 self.close()
                 return Execution(error=_one_line(reply["error"].replace(str(path), "the model")), trace=trace)
-            outputs = [read_values(sample.with_suffix(".out.npz")) for sample in samples]
+            outputs = list(map(_read_outputs, samples, feeds))
             return Execution(outputs, trace=trace, latency_ms=reply.get("latency_ms"))
 
     def close(self) -> None:
@@ -159,6 +161,12 @@ class DeviceProcess:
         self._stderr.seek(0)
         words = last_words(self._stderr.read())
         return f"its process crashed ({ending})" + (f": {_one_line(words)}" if words else "")
+
+
+def _read_outputs(sample: Path, feeds: dict[str, Any]) -> dict[str, Any]:
+    stepping = stepping_of(feeds)
+    steps = range(stepping.count if stepping else 1)
+    return recorded(feeds, ([read_values(sample.with_suffix(f".{step}.npz"))] for step in steps))[0]
 
 
 def _one_line(message: str) -> str:

@@ -1,10 +1,13 @@
 """Passes a run's values between processes as one .npz file, without pickle."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from halfcheck.gpu.interpreter.steps import Decoding, SteppedFeeds, Stepping
 
 
 def write_values(path: Path, values: dict[str, Any]) -> None:
@@ -15,6 +18,8 @@ def write_values(path: Path, values: dict[str, Any]) -> None:
         if isinstance(value, np.ndarray | np.generic):
             arrays.append(np.asarray(value, dtype=str if value.dtype == object else None))
             return {"array": len(arrays)}
+        if isinstance(value, SteppedFeeds):
+            return {"first": outline(dict(value)), "stepping": outline(asdict(value.stepping))}
         if isinstance(value, dict):
             return {"map": [[key, outline(item)] for key, item in value.items()]}
         return [outline(item) for item in value] if isinstance(value, list) else value
@@ -31,6 +36,10 @@ def read_values(path: Path) -> dict[str, Any]:
                 case {"array": index}:
                     array = archive[f"arr_{index}"]
                     return array.astype(object) if array.dtype.kind == "U" else array
+                case {"first": first, "stepping": stepping}:
+                    fields = restore(stepping)
+                    fields["decoding"] = fields["decoding"] and Decoding(**fields["decoding"])
+                    return SteppedFeeds(restore(first), Stepping(**fields))
                 case {"map": pairs}:
                     return {key: restore(item) for key, item in pairs}
                 case list():
