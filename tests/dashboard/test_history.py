@@ -38,7 +38,10 @@ def with_faults(report, peaks, *groups, **fields):
     tensors = [
         changed(report.tensors[-1], graph="original", name=n, node=n, peak=p) for n, p in peaks.items()
     ]
-    findings = [changed(report.findings[0], node=nodes[0], nodes=nodes, **fields) for nodes in groups]
+    findings = [
+        changed(report.findings[0], node=nodes[0], nodes=nodes, peak=peaks[nodes[0]], **fields)
+        for nodes in groups
+    ]
     return changed(
         report, tensors=tensors, findings=findings, runs=[r for r in report.runs if not r.placement]
     )
@@ -76,6 +79,12 @@ def test_a_renumbered_node_is_followed_and_another_layer_is_not(page, site, repa
     expect(page.locator("#persisting code")).to_contain_text(["Mul_4 (was Mul_3)"])
     expect(page.locator("#vanished .change")).to_contain_text(["l.0/Pow"])
     expect(page.locator("#new .change")).to_contain_text(["l.1/Pow"])
+
+
+def test_a_constants_size_is_not_taken_for_its_nodes_peak(repaired):
+    masked = with_faults(repaired, {"mask": 0, "other": 0}, ["mask", "other"])
+    masked.findings[0].peak = 3e38
+    assert compare(masked, masked).persisting[0].peaks == {"mask": [3e38, 3e38]}
 
 
 def test_a_warning_that_becomes_an_error_has_grown(repaired):

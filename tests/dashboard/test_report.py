@@ -26,6 +26,15 @@ def test_a_finding_has_its_numbers_remedy_and_diagrams(page, site, repaired):
     expect(after.locator(".op")).to_have_text([node.op_type for node in finding.after])
 
 
+def test_an_old_reports_group_is_headed_by_its_first_nodes_own_peak(page, site, repaired):
+    tensors = [
+        changed(repaired.tensors[1], name=n, node=n, peak=p) for n, p in [("a", 131008.0), ("b", 2e10)]
+    ]
+    group = changed(repaired.findings[0], node="a", nodes=["a", "b"], peak=2e10, headroom=65504 / 2e10)
+    site.open_report(page, changed(repaired, tensors=tensors, findings=[group]))
+    expect(page.locator(".numbers dd")).to_contain_text(["131,008", "2\N{MULTIPLICATION SIGN}"])
+
+
 def test_the_plots_show_the_overflow_and_its_repair(page, site, repaired):
     site.open_report(page, repaired)
     assert "square" in traces(page, "#range-original")["Overflows fp16"]["customdata"]

@@ -2,6 +2,7 @@
 "use strict";
 
 (() => {
+  const LIST_FIELDS = ["search", "page"];
   const search = byId("audit-search");
   let shown = null;
   let latestRequest = 0;
@@ -9,7 +10,8 @@
   // Returns whether an audit in the list is unfinished.
   async function refresh() {
     const request = ++latestRequest;
-    const fresh = await fetchPage(`/audits${location.search}`);
+    const query = [...new URLSearchParams(location.search)].filter(([name]) => LIST_FIELDS.includes(name));
+    const fresh = await fetchPage(`/audits?${new URLSearchParams(query)}`);
     if (request !== latestRequest) return true;
     const rows = fresh?.getElementById("audit-rows");
     byId("list-problem").replaceChildren(...(rows ? [] : fresh?.querySelector(".login") ? sessionEnded() : ["The list cannot be brought up to date. This page keeps trying."]));
@@ -25,7 +27,8 @@
   }
 
   function go(query) {
-    history.pushState(null, "", `${location.pathname}${query}#audits`);
+    const ofTheForm = [...new URLSearchParams(location.search)].filter(([name]) => !LIST_FIELDS.includes(name));
+    history.pushState(null, "", `?${new URLSearchParams([...ofTheForm, ...new URLSearchParams(query)])}#audits`);
     showQuery();
   }
 
@@ -36,7 +39,7 @@
 
   search.addEventListener("submit", (event) => {
     event.preventDefault();
-    go(`?${new URLSearchParams(new FormData(search))}`);
+    go(new FormData(search));
   });
   document.addEventListener("click", (event) => {
     const link = event.target.closest("a[data-list-page]");

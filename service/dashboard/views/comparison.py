@@ -41,6 +41,10 @@ class RunChange:
         return "better" if was > now * BASELINE_SLACK else "same"
 
     @property
+    def has_numbers(self) -> bool:
+        return any(run and run.error is not None for run in (self.before, self.after))
+
+    @property
     def placed(self) -> bool:
         return any(run and run.placement_summary for run in (self.before, self.after))
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, get_args
 
 from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.findings import Finding, Severity
+from halfcheck.service.dashboard.views.findings import peak_at
 from halfcheck.service.dashboard.views.tensors import all_nodes, node_peaks
 from halfcheck.service.gate import BASELINE_SLACK
 
@@ -61,6 +62,11 @@ class _Audited:
     def finding(self, fault: _Fault) -> Finding:
         return self.report.findings[fault.number - 1]
 
+    def peak(self, fault: _Fault) -> float | None:
+        """Only where a larger one is worse."""
+        finding = self.finding(fault)
+        return None if finding.headroom is None else peak_at(fault.node, finding, self.peaks)
+
     def by_name(self, fault: _Fault) -> tuple[str | None, ...]:
         return self.finding(fault).kind, self.finding(fault).device, fault.node
 
@@ -89,8 +95,8 @@ def follow_findings(before: Report, after: Report) -> dict[Fate, list[FindingCha
             FindingChange(own.finding(fault), side, fault.number, old.finding(former) if former else None),
         )
         change.nodes.append(fault.node)
-        peaks = [*([old.peaks.get(former.node)] if former else []), own.peaks.get(fault.node)]
-        if change.finding.headroom is not None and None not in peaks:
+        peaks = [*([old.peak(former)] if former else []), own.peak(fault)]
+        if None not in peaks:
             change.peaks[fault.node] = [peak or 0.0 for peak in peaks]
         if former and former.node != fault.node:
             change.former_names[fault.node] = former.node
@@ -130,8 +136,8 @@ def _pair(old: _Audited, new: _Audited) -> dict[_Fault, _Fault]:
 
 
 def _renumbered(old: _Audited, was: str, new: _Audited, now: str) -> bool:
-    """Where the names live on, they may be two layers. Then only the values can tell."""
-    if was not in new.op_types or now not in old.op_types:
+    """Where either name is in both graphs, they may be two layers. Then only the values can tell."""
+    if was not in new.op_types and now not in old.op_types:
         return True
     return math.isclose(old.peaks.get(was, math.nan), new.peaks.get(now, math.nan), rel_tol=_SAME_PEAK)
 
@@ -140,9 +146,7 @@ def _grew(old: _Audited, former: _Fault, new: _Audited, fault: _Fault) -> bool:
     earlier, later = old.finding(former), new.finding(fault)
     if earlier.severity != later.severity:
         return get_args(Severity).index(later.severity) < get_args(Severity).index(earlier.severity)
-    figures = []
-    if later.headroom is not None:
-        figures.append((old.peaks.get(former.node), new.peaks.get(fault.node)))
+    figures = [(old.peak(former), new.peak(fault))]
     if len(earlier.nodes) == len(later.nodes):
         figures.append((earlier.effect, later.effect))
     return any(was is not None and now is not None and now > was * BASELINE_SLACK for was, now in figures)

@@ -1,5 +1,6 @@
 """Findings grouped by their cause, with the changes that mend them."""
 
+import math
 from dataclasses import dataclass
 
 from halfcheck.service.audit.report import Report
@@ -31,6 +32,18 @@ def applied_rewrites(report: Report, finding: Finding) -> list[Rewrite]:
     kept = [rewrite for rewrite in report.rewrites if rewrite.status == "kept"]
     named = {rewrite.rule: rewrite for rewrite in reversed(kept) if rewrite.rule in finding.applied}
     return list((named | {r.rule: r for r in kept if finding.node in r.nodes}).values())
+
+
+def peak_at(node: str, finding: Finding, peaks: dict[str, float]) -> float | None:
+    """The finding's figure for one of its nodes. `peaks` are those of the nodes' results.
+
+    The figure may be of a constant or an inner sum instead, and the first release stored a group's largest.
+    """
+    if finding.peak is None:
+        return None
+    if any(math.isclose(peaks.get(each, math.nan), finding.peak) for each in (finding.node, *finding.nodes)):
+        return peaks.get(node)
+    return finding.peak if node == finding.node else None
 
 
 def stretch_name(nodes: list[str]) -> str:
