@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from halfcheck.rewrites.joints import Joint, reads
+from halfcheck.rewrites.joints import Joint, reads, with_inner
 from halfcheck.rewrites.structure import walk
 from halfcheck.rewrites.structure.cut import FIRST_IR_WITH_CONSTANTS
 
@@ -175,11 +175,7 @@ def _name_apart(
     ports: list[ir.Value], own: list[ir.Node], nodes: list[ir.Node], constants: list[ir.Value]
 ) -> None:
     """The two models share most names. The ports keep theirs, and then the candidate's nodes."""
-
-    def with_inner(node: ir.Node) -> list[ir.Node]:
-        return [node, *(step for body in walk.bodies(node) for step in body.all_nodes())]
-
-    steps = list(dict.fromkeys(step for node in (*own, *nodes) for step in with_inner(node)))
+    steps = list(dict.fromkeys(with_inner((*own, *nodes))))
     bodies = [body for step in steps for body in walk.bodies(step)]
     values = [*ports, *(value for step in steps for value in step.outputs), *constants]
     values += [value for body in bodies for value in (*body.inputs, *body.initializers.values())]

@@ -12,6 +12,8 @@ from halfcheck.rewrites.structure import walk
 
 Axes = tuple[int, ...]
 
+_OPS_WITH_BODIES = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -125,11 +127,19 @@ def _zero_like(scale: ir.Value, dtype: ir.DataType) -> ir.Value:
     return ir.Value(name=f"{scale.name}_zero", type=ir.TensorType(dtype), shape=scale.shape, const_value=zero)
 
 
+def with_inner(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    """Each node, and then those of its bodies."""
+    inner = ((node, *(step for body in walk.bodies(node) for step in body.all_nodes())) for node in nodes)
+    return [step for steps in inner for step in steps]
+
+
 def reads(node: ir.Node) -> list[ir.Value]:
     """Its inputs, and what its bodies take from the graph that it is in."""
-    inner = (value for body in walk.bodies(node) for step in body.all_nodes() for value in step.inputs)
-    captured = [value for value in inner if value is not None and value.graph is node.graph]
-    return [value for value in node.inputs if value is not None] + captured
+    found = [value for value in node.inputs if value is not None]
+    if node.op_type in _OPS_WITH_BODIES:
+        inner = (value for step in with_inner([node])[1:] for value in step.inputs)
+        found += [value for value in inner if value is not None and value.graph is node.graph]
+    return found
 
 
 def cone(values: Iterable[ir.Value], ends: Container[ir.Value]) -> tuple[list[ir.Node], list[ir.Value]]:

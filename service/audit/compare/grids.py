@@ -10,7 +10,7 @@ import onnx_ir as ir
 from halfcheck.gpu.formats import Array
 from halfcheck.gpu.measure.statistics import is_float_array
 
-_BULK_PERCENTILES = (0.5, 99.5)
+_BULK_PERCENTILES = (5, 95)
 _BULK_SAMPLE = 2**14
 
 
@@ -26,7 +26,7 @@ class GridUse:
     minimum: float
     maximum: float
     bulk: tuple[float, float]
-    """Where 99% of the values that are not zero lie."""
+    """Where 90% of the values that are not zero lie."""
     clipped_share: float
     clipping_error: float
     """The relative L2 error from the values outside the levels."""

@@ -86,7 +86,7 @@ def _kinds(nodes: Iterable[ir.Node]) -> list[str]:
     kinds = [
         kind(node) for node in nodes if node.op_type not in CONVERTING_OPS and not _reads_weights_only(node)
     ]
-    if any(node.op_type == "DynamicQuantizeLinear" for node in nodes):
+    if any(node.op_type in {"MatMulInteger", "ConvInteger"} for node in nodes):
         scaled_back = nodes[0].op_type == "Mul"
         return [each for each in kinds if each not in {"Linear", "Mul"}] if scaled_back else []
     return kinds

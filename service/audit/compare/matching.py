@@ -68,7 +68,7 @@ def match(candidate: ir.Model, reference: ir.Model, feeds: Feeds, seed: int) -> 
     for _ in range(_ROUNDS):
         matcher = _Matcher(survey, refuted)
         own = Lockstep(candidate, reference, stepper, feeds).run(matcher.choose)
-        if not (misleading := set(matcher.misleading(own)) - refuted):
+        if not (misleading := set(matcher.misleading()) - refuted):
             break
         refuted |= misleading
     return Matching(Graft(candidate, reference, list(matcher.joints.values())), matcher.bases, stepper), own
@@ -163,17 +163,21 @@ class _Matcher:
                     return self._add(found[0].joint, found[1])
         return None
 
-    def misleading(self, own: OwnErrors) -> Iterator[tuple[ir.Value, ir.Value]]:
+    def misleading(self) -> Iterator[tuple[ir.Value, ir.Value]]:
         """Matches whose readers do worse on the reference's value than on the candidate's own.
 
         Such a tensor is not damaged but means something else, as when a scale was moved across it.
         """
+        chosen = {option.joint.candidate: option for option in self._chosen}
         for option in self._chosen:
-            if option.given > max(_MISLED_FROM, _CLEARLY * option.alone):
-                for start in cone([option.joint.candidate], self.joints)[1]:
-                    joint = self.joints[start]
-                    if own.errors.get(joint, 0.0) > _MISLED_FROM:
-                        yield joint.candidate, joint.reference
+            far = max(_MISLED_FROM, _CLEARLY * option.alone)
+            pending, found = [option.joint.candidate] if option.given > far else [], set()
+            while pending:
+                starts = (start for start in cone([pending.pop()], self.joints)[1] if start not in found)
+                for start in (start for start in starts if start in chosen and chosen[start].alone > far):
+                    found.add(start)
+                    pending.append(start)
+                    yield start, chosen[start].joint.reference
 
     def _add(self, joint: Joint, basis: Basis) -> Joint:
         self.joints[joint.candidate], self.bases[joint] = joint, basis
@@ -222,7 +226,9 @@ class _Matcher:
         near = (o for o in options(iter(known)) if o.error <= _NEAR and values.size > 1)
         by_value = next((o for o in near if shares_a_start(o) and not self._has_rival(o)), None)
         for option in named:
-            borne_out = their_starts(option) == starts or (option.error <= _NEAR and shares_a_start(option))
+            # A fused attention reads its mask from other inputs than the reference does.
+            same_starts = all(start.is_graph_input() for start in their_starts(option) ^ starts)
+            borne_out = shares_a_start(option) and (same_starts or option.error <= _NEAR)
             beaten = by_value is not None and _CLEARLY * by_value.error < option.error
             if borne_out and not beaten and not self._has_rival(option):
                 return option, "name"

@@ -2,14 +2,15 @@
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 import onnx_ir as ir
 
-from halfcheck.rewrites.joints import Joint, cone
+from halfcheck.rewrites.joints import Joint, cone, with_inner
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit.compare.likeness import CONVERTING_OPS
 from halfcheck.service.audit.compare.matching import Matching
-from halfcheck.service.audit.models.formats import Storage, matmul_storage, quantisation
+from halfcheck.service.audit.models.formats import Storage, matmul_storage, quantisation, type_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,10 +29,10 @@ class Region:
 
     @property
     def quantisation(self) -> Storage | None:
-        of_lead = matmul_storage(self.lead)
-        return (
-            of_lead if of_lead and of_lead.scheme else next(filter(None, map(quantisation, self.nodes)), None)
-        )
+        nodes = with_inner([self.lead, *self.nodes])
+        of_matmuls = (each for node in nodes if (each := matmul_storage(node)) and each.scheme)
+        on_grids = (Storage(type_name(j.candidate.dtype), "QOperator") for j in self.joints if j.grid)
+        return next(chain(of_matmuls, filter(None, map(quantisation, nodes)), on_grids), None)
 
 
 def regions_of(matching: Matching) -> list[Region]:

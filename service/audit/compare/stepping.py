@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import onnx_ir as ir
 
 from halfcheck.gpu.formats import carried
 from halfcheck.gpu.interpreter.kernels import Kernel
+from halfcheck.gpu.interpreter.recording import recorded
 from halfcheck.gpu.interpreter.schedule import Schedule
+from halfcheck.gpu.interpreter.steps import each_step
 from halfcheck.gpu.runtime import RunError
 from halfcheck.gpu.simulation.program import Feeds, Outputs, Program
 from halfcheck.rewrites.graft import Route
@@ -50,16 +53,20 @@ class Stepper:
         return array
 
     def attempt(self, route: Route, feeds: Feeds) -> Outputs | RunError:
-        """The candidate's outputs."""
-        graph, sources = self._candidate.graph, route.sources
-        uses = [sources[value] for node in route.nodes for value in reads(node)]
-        held = Held(self._models, feeds, [*uses, *(sources[value] for value in graph.outputs)])
+        """The candidate's outputs, over all the steps that `feeds` ask for."""
+        steps = each_step(lambda sides: [self._run(route, sides[0])], feeds_for(self._candidate.graph, feeds))
         try:
-            for node in route.nodes:
-                held.put(node, self.compute(node, lambda value: held.get(sources[value])))
-                held.release(sources[value] for value in reads(node))
+            return recorded(feeds, steps, 1)[0]
         except RunError as failure:
             return failure
+
+    def _run(self, route: Route, feeds: Feeds) -> Outputs:
+        graph, sources = self._candidate.graph, route.sources
+        taken = [[sources[value] for value in reads(node)] for node in route.nodes]
+        held = Held(self._models, feeds, chain(*taken, (sources[value] for value in graph.outputs)))
+        for node, values in zip(route.nodes, taken, strict=True):
+            held.put(node, self.compute(node, lambda value: held.get(sources[value])))
+            held.release(values)
         return {value.name or "": held.get(sources[value]) for value in graph.outputs}
 
     def reference_values(self, values: Sequence[ir.Value], feeds: Feeds) -> list[Any]:

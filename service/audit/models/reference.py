@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from halfcheck.gpu.formats import carried
 from halfcheck.gpu.interpreter.schedule import Schedule
+from halfcheck.gpu.interpreter.steps import stepped_like
 from halfcheck.gpu.runtime import RunError
 from halfcheck.gpu.simulation.program import Outputs, Program
 from halfcheck.rewrites.retype import source_of, widen
@@ -64,7 +65,7 @@ def feeds_for(graph: ir.Graph, feeds: Mapping[str, Any]) -> dict[str, Any]:
         array = typed.get(value.name or "")
         if isinstance(array, np.ndarray) and array.dtype.kind in "fiu" and value.dtype is not None:
             typed[value.name or ""] = carried(array.astype(value.dtype.numpy(), copy=False))
-    return typed
+    return stepped_like(feeds, typed)
 
 
 def _is_full_precision(info: ModelInfo) -> bool:

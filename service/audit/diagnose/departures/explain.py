@@ -1,11 +1,11 @@
 """Names the likeliest cause of a region's own error."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
+from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.compare.likeness import CONVERTING_OPS
 from halfcheck.service.audit.compare.lockstep import OwnErrors
 from halfcheck.service.audit.compare.regions import Region
@@ -42,13 +42,13 @@ def explain(region: Region, own: OwnErrors) -> Cause:
     if setting := next(_changed_attributes(region), None):
         return Cause("wrong_fusion", lead, setting, "Give it the reference's setting.")
     rounded = any(value and value.const_value is not None for node in region.nodes for value in node.inputs)
-    if rounded and (built_the_same(region) or size <= _WITHIN_WEIGHT_ROUNDING):
+    same = built_the_same(region)
+    if rounded and size <= (thresholds.SOUND_ERROR if same else _WITHIN_WEIGHT_ROUNDING):
         statement = "Its weights are the reference's, rounded, and have too few digits left."
         return Cause("weight_rounding", lead, statement, "Keep this node and its weights in a wider format.")
-    statement = (
-        f"It computes something else than the reference: {_ops(region.nodes)} in place of "
-        f"{_ops(region.reference_nodes)}."
-    )
+    how = f"{_ops(region.nodes)} in place of {_ops(region.reference_nodes)}"
+    how = "the ops are the same, so an axis, an index or an operand differs" if same else how
+    statement = f"It computes something else than the reference: {how}."
     return Cause("wrong_fusion", lead, statement, "Turn off the fusion or the rewrite that made this node.")
 
 
@@ -73,7 +73,7 @@ def _setting(attribute: ir.Attr | None) -> str:
 
 
 def _ops(nodes: Sequence[ir.Node]) -> str:
-    ops = Counter(node.op_type for node in reversed(nodes) if node.op_type not in CONVERTING_OPS)
+    ops = [node.op_type for node in reversed(nodes) if node.op_type not in CONVERTING_OPS]
     if len(ops) > _OPS_NAMED:
-        return f"{count(ops.total(), 'node')} that end in {nodes[0].op_type}"
+        return f"{count(len(ops), 'node')} that end in {nodes[0].op_type}"
     return ", ".join(ops) or "nothing"

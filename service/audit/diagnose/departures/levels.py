@@ -67,7 +67,7 @@ def _faults(use: GridUse, parts: list[float]) -> Iterator[tuple[str, str, str, f
     elif span >= _FAR_APART * bulk and bulk < _FEW_LEVELS * use.step:
         yield (
             "activation_outliers",
-            f"has outliers of up to {number(max(use.minimum, use.maximum, key=abs))}, which leave the 99% of "
+            f"has outliers of up to {number(max(use.minimum, use.maximum, key=abs))}, which leave the 90% of "
             f"its values from {number(use.bulk[0])} to {number(use.bulk[1])} {_levels(bulk, use.step)}",
             "Exclude this node, or move the outliers into the weights, as SmoothQuant does.",
             _rounding(bulk, use.step),

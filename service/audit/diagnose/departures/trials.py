@@ -1,11 +1,14 @@
 """Runs the candidate with some regions taken from the reference, to find the fewest that it needs."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from halfcheck.service.audit.compare.comparison import Comparison, Expectation
 from halfcheck.service.audit.compare.matching import Matching
 from halfcheck.service.audit.compare.regions import Region, joints_of
+
+Limits = Mapping[Expectation, float]
+"""The share of the tolerance that each scenario may use."""
 
 _PRUNING_TRIALS = 24
 
@@ -30,48 +33,41 @@ class Trials:
         """The reference with only these regions taken from the candidate."""
         return self.restoring(self._regions.difference(regions), expectation)
 
-    def fewest(
-        self, order: Sequence[Region], limits: Mapping[Expectation, float], certain: Iterable[Region]
-    ) -> list[Region]:
-        """The shortest start of `order` that holds, less what it holds without.
-
-        `limits` are shares of the tolerance. `certain` regions fail by themselves, so they need no trial.
-        """
-        scenarios = list(limits)
-
-        def holds(regions: Sequence[Region]) -> bool:
-            for each in scenarios:
-                if self.restoring(regions, each).tolerance_used > limits[each]:
-                    # What failed last is likeliest to fail next.
-                    scenarios.sort(key=lambda other: other is not each)
-                    return False
-            return True
-
-        def holds_on_first(length: int) -> bool:
-            return self.restoring(order[:length], scenarios[0]).tolerance_used <= limits[scenarios[0]]
-
+    def shortest(self, order: Sequence[Region], limits: Limits) -> int:
+        """How long a start of `order` must be to hold."""
         length = 0
-        while length < len(order) and not holds(order[:length]):
-            step = 1
-            while length + step < len(order) and not holds_on_first(length + step):
-                length, step = length + step, min(2 * step, length + step)
-            length = bisect_left(
-                range(len(order)), True, length + 1, min(length + step, len(order)), key=holds_on_first
-            )
-        return _pruned(list(order[:length]), set(certain), holds)
+        while length < len(order) and (failing := self._failing(order[:length], limits)):
+            length = self._extended(order, length, {failing: limits[failing]})
+        return length
 
+    def fewest(self, order: Sequence[Region], limits: Limits) -> list[Region]:
+        """The shortest start of `order` that holds, less the blocks of it that it holds without."""
+        needed = list(order[: self.shortest(order, limits)])
+        # The last was needed to get there, and so is any that fails by itself.
+        blocks = [[region for region in needed[:-1] if not self._failed_alone(region, limits)]]
+        for _ in range(_PRUNING_TRIALS):
+            if not blocks or not (block := blocks.pop()):
+                break
+            rest = [region for region in needed if region not in block]
+            if not self._failing(rest, limits):
+                needed = rest
+            elif len(block) > 1:
+                blocks += [block[: len(block) // 2], block[len(block) // 2 :]]
+        return needed
 
-def _pruned(
-    needed: list[Region], certain: set[Region], holds: Callable[[Sequence[Region]], bool]
-) -> list[Region]:
-    """Tries to do without ever smaller blocks, the least harmful first. The last was needed to get there."""
-    blocks = [[region for region in needed[:-1] if region not in certain]]
-    for _ in range(_PRUNING_TRIALS):
-        if not blocks or not (block := blocks.pop()):
-            break
-        rest = [region for region in needed if region not in block]
-        if holds(rest):
-            needed = rest
-        elif len(block) > 1:
-            blocks += [block[: len(block) // 2], block[len(block) // 2 :]]
-    return needed
+    def _failing(self, regions: Sequence[Region], limits: Limits) -> Expectation | None:
+        return next((e for e in limits if self.restoring(regions, e).tolerance_used > limits[e]), None)
+
+    def _failed_alone(self, region: Region, limits: Limits) -> bool:
+        runs = (self._known.get((self._regions - {region}, each)) for each in limits)
+        return any(run and not run.passed for run in runs)
+
+    def _extended(self, order: Sequence[Region], length: int, limits: Limits) -> int:
+        """`length` fails. It is doubled until it holds, and then bisected."""
+
+        def holds(longer: int) -> bool:
+            return not self._failing(order[:longer], limits)
+
+        while (doubled := min(2 ** length.bit_length(), len(order))) < len(order) and not holds(doubled):
+            length = doubled
+        return bisect_left(range(len(order)), True, length + 1, doubled, key=holds)

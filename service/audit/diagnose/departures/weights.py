@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import FORMAT_OF_TYPE, FP16, Array, Format
+from halfcheck.rewrites.joints import with_inner
 from halfcheck.rewrites.retype import source_of
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit import thresholds
@@ -55,7 +56,7 @@ def damaged_constants(region: Region) -> Iterator[Cause]:
 
 def _constants(nodes: Sequence[ir.Node]) -> Iterator[tuple[ir.Node, ir.Value]]:
     """Each with the node that it is for, past Casts and the like."""
-    for node in nodes:
+    for node in with_inner(nodes):
         for value in () if quantisation(node) else walk.float_inputs(node):
             if value.const_value is not None and value.const_value.size:
                 reader = node
