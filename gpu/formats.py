@@ -40,6 +40,16 @@ class Format:
     def vanishes_up_to(self) -> float:
         return self.smallest_normal * self.roundoff
 
+    @property
+    def exact_up_to(self) -> int:
+        """It holds every whole number up to this."""
+        return 2 << self.fraction_bits
+
+    @property
+    def overflows_in_practice(self) -> bool:
+        """False for a format with float32's range."""
+        return self.smallest_normal > float(np.finfo(np.float32).smallest_normal)
+
     def round(self, values: Array) -> Array:
         """The float32 array that results from storing `values` in this format."""
         if self.name == "fp16" and values.size >= _VECTOR_CAST_FROM:

@@ -14,7 +14,7 @@ from halfcheck.rewrites.builder import KEEP_FP32_KEY
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.provenance import inherit_origin
 from halfcheck.rewrites.retype import FLOAT, FLOAT16, Narrow, retype_attributes, retyped
-from halfcheck.rewrites.structure.walk import bodies, is_constant
+from halfcheck.rewrites.structure.walk import bodies, feeders, is_constant, readers_past_casts
 
 HalfSlots = tuple[Sequence[bool], Sequence[bool]]
 """Whether each formal input, and each formal output, may be fp16. The last entry covers any further ones."""
@@ -28,6 +28,8 @@ _UNCONVERTED_OPS = frozenset(
         # ONNX Runtime's CPU provider cannot generate fp16, so their results are cast afterwards.
         *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "EyeLike"),
         *("HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix"),
+        # Its definition adds an fp32 constant, so in any other type it fails the checker.
+        "MeanVarianceNormalization",
     }
 )
 _CONTROL_OPS = frozenset({"If", "Loop", "Scan"})
@@ -54,13 +56,26 @@ def to_half(
     return converted
 
 
+def has_type(node: ir.Node, half: ir.DataType, opsets: Mapping[str, int]) -> bool:
+    """Whether the node's op takes `half` wherever it takes fp16. Most got bf16 in opset 13."""
+    version = opsets.get(node.domain, 1)
+    if half == FLOAT16 or node.op_type in _UNCONVERTED_OPS:
+        return True
+    wanted, usual = (
+        _standard_signature(node.domain, node.op_type, version, dtype) for dtype in (half, FLOAT16)
+    )
+    return usual is not None and wanted == usual
+
+
 @cache
-def _standard_signature(domain: str, op_type: str, version: int) -> HalfSlots | None:
+def _standard_signature(
+    domain: str, op_type: str, version: int, half: ir.DataType = FLOAT16
+) -> HalfSlots | None:
     if not onnx.defs.has(op_type, version, domain):
         return None
     schema = onnx.defs.get_schema(op_type, version, domain)
     inputs, outputs = (
-        ["tensor(float16)" in formal.types for formal in formals]
+        [f"tensor({half.name.lower()})" in formal.types for formal in formals]
         for formals in (schema.inputs, schema.outputs)
     )
     return inputs, outputs
@@ -98,8 +113,8 @@ class _Conversion:
         for node in list(graph):
             self._convert_node(node)
         for node in list(graph):
-            if _would_be_fused_wrongly(node):
-                self._separate(node)
+            if cast := _would_be_fused_wrongly(node):
+                self._separate(cast)
         for position, dtype in enumerate(output_types):
             value = graph.outputs[position]
             if _is_float(value) and value.dtype != dtype:
@@ -211,12 +226,24 @@ class _Conversion:
                 copy.name = value.name
 
 
-def _would_be_fused_wrongly(node: ir.Node) -> bool:
-    """ONNX Runtime 1.32 swallows a narrowing Cast into the LayerNorm after it, and then fails to load."""
-    if node.op_type != "Cast" or node.outputs[0].dtype != FLOAT16 or node.inputs[0] is None:
-        return False
-    readers = {reader.op_type for reader in node.outputs[0].consumers()}
-    return node.inputs[0].dtype != FLOAT16 and readers >= {"ReduceMean", "Sub"}
+def _would_be_fused_wrongly(node: ir.Node) -> ir.Node | None:
+    """The Cast to set apart, where `node` centres a LayerNorm whose input and scale have different types.
+
+    ONNX Runtime 1.32 swallows the Casts into one fused norm, and then fails to load.
+    """
+    source = node.inputs[0] if node.op_type == "Sub" else None
+    if source is None or "ReduceMean" not in {reader.op_type for reader in source.consumers()}:
+        return None
+    leading = source.producer()
+    outer = leading.inputs[0] if leading is not None and leading.op_type == "Cast" else None
+    if outer is not None and source.dtype == FLOAT16 != outer.dtype:
+        return leading
+    divisions = [reader for reader in readers_past_casts(node) if reader.op_type == "Div"]
+    for scale in (reader for division in divisions for reader in readers_past_casts(division)):
+        if scale.op_type == "Mul" and scale.outputs[0].dtype != (outer or source).dtype:
+            inner = (feeder for feeder in feeders(scale) if feeder.op_type == "Cast")
+            return next(inner, leading if outer is not None else None)
+    return None
 
 
 def _suffix(dtype: ir.DataType) -> str:

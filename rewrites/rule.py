@@ -49,6 +49,8 @@ class Purpose(Enum):
     """Where it measurably lowers the error of nodes at risk."""
     NORM_RANGE = auto()
     """The same, and it leaves a norm that no input can overflow."""
+    FUSION = auto()
+    """For every norm at risk: the fused op is exact, and cheaper than any other cure."""
     MASK = auto()
     """Always: a mask constant is a fault whether or not the samples are padded."""
     ANGLE = auto()

@@ -1,6 +1,7 @@
 """Orders a model's nodes once, with a kernel for each and the point where each value can be freed."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 
@@ -27,6 +28,8 @@ class Schedule:
         self.seed = seed
         self.source_of = source_of
         self.steps: dict[ir.Graph, list[Step]] = {}
+        self.derived: dict[object, Any] = {}
+        """What others have worked out from the graph, kept for as long as it is."""
         self._plan(model.graph)
 
     @property

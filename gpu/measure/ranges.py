@@ -21,9 +21,15 @@ class Size:
     """The largest finite magnitude."""
     typical: float = 0.0
     """The root mean square, in the run where that is lowest but not zero. 0 if no run tells."""
+    count: int = 0
+    """Of its values, in the first run."""
 
     def join(self, other: "Size") -> "Size":
-        return Size(max(self.peak, other.peak), statistics.least_above_zero(self.typical, other.typical))
+        return Size(
+            max(self.peak, other.peak),
+            statistics.least_above_zero(self.typical, other.typical),
+            self.count or other.count,
+        )
 
 
 UNBOUNDED = Size(math.inf)
@@ -86,7 +92,7 @@ def _size_of(values: Any) -> Size:
     if not statistics.is_float_array(values):
         return Size()
     bounds = statistics.value_range(values)
-    return Size(bounds.peak, statistics.root_mean_square(values, bounds))
+    return Size(bounds.peak, statistics.root_mean_square(values, bounds), values.size)
 
 
 def _has_kernel(node: ir.Node | None) -> bool:

@@ -111,8 +111,8 @@ class Baseline:
     def __init__(self, values: Array, bounds: Range) -> None:
         self._finite = np.isfinite(values) if bounds.infinite else None
         self._bounds = bounds
-        self._rows = self._as_rows(values)
-        self._energy = np.einsum("ij,ij->i", self._rows, self._rows)
+        self.rows = self._as_rows(values)
+        self._energy = np.einsum("ij,ij->i", self.rows, self.rows)
         self._total = float(self._energy.sum(dtype=np.float64))
         self.root_mean_square = math.sqrt(self._total / values.size)
 
@@ -130,7 +130,7 @@ class Baseline:
         # In blocks, the difference never leaves the processor's cache.
         step = max(1, _BLOCK_VALUES // rows.shape[1])
         for start in range(0, len(rows), step):
-            difference = rows[start : start + step] - self._rows[start : start + step]
+            difference = rows[start : start + step] - self.rows[start : start + step]
             energy[start : start + step] = np.einsum("ij,ij->i", difference, difference)
         total = float(energy.sum(dtype=np.float64))
         if total == 0:

@@ -1,9 +1,11 @@
 """The simulated device: fp32 kernels, with every half-precision tensor rounded as it is stored."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import FP16, Format, carried
@@ -16,6 +18,7 @@ from halfcheck.gpu.simulation.arithmetic import IDEAL, Arithmetic, Departures
 from halfcheck.gpu.simulation.rounding import (
     PartialRounding,
     Weakness,
+    format_of,
     shortened,
     stored_constant,
     stored_results,
@@ -43,7 +46,9 @@ class Program:
 
     def on(self, arithmetic: Arithmetic) -> Self:
         """A device that computes this graph as the ideal one does gives the ideal program."""
-        departures = arithmetic.departures(self.model)
+        if arithmetic not in self.schedule.derived:
+            self.schedule.derived[arithmetic] = arithmetic.departures(self.model)
+        departures = self.schedule.derived[arithmetic]
         departs = departures.kernels or departures.fused
         return replace(self, arithmetic=arithmetic if departs else IDEAL, departures=departures)
 
@@ -55,7 +60,7 @@ class Program:
 
     def run(self, feeds: Feeds, observer: Observer | None = None) -> Outputs:
         """Half-precision outputs come as float32."""
-        return walk.run(self.schedule, _Machine(self, observer), feeds)[0]
+        return walk.run(self.schedule, _Machine(self, observer), self._stored(feeds))[0]
 
     def attempt(self, feeds: Feeds) -> Outputs | RunError:
         """A run whose failure is a result: rounding can push an index out of range or break a shape."""
@@ -96,6 +101,16 @@ class Program:
         if only.weakness is Weakness.DIGITS:
             inputs = list(map(shortened, node.inputs, inputs))
         return list(map(only.weakness.apply, node.outputs, kernel(inputs)))
+
+    def _stored(self, feeds: Feeds) -> Feeds:
+        """A half-precision input rounds what it is fed."""
+        formats = {} if self.only else {value.name: format_of(value) for value in self.model.graph.inputs}
+        rounded = {
+            k: half.round(v) for k, v in feeds.items() if (half := formats.get(k)) and v.dtype == np.float32
+        }
+        stored: Any = copy(feeds)
+        stored.update(rounded)
+        return stored  # type: ignore[no-any-return]
 
     def _source(self, constant: ir.Value) -> ir.TensorProtocol:
         assert constant.const_value is not None, f"{constant.name} has no value"

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.rewrites.builder import Builder
-from halfcheck.rewrites.rule import Context, Match, Refusal, Rule
+from halfcheck.rewrites.rule import Context, Match, Purpose, Refusal, Rule
 from halfcheck.rewrites.rules.patterns.norms import NORM_ROOTS, find_norm
 from halfcheck.rewrites.rules.patterns.reductions import Axes
 from halfcheck.rewrites.rules.patterns.values import either_order, only_reader, rank, same
@@ -74,4 +74,10 @@ def _ones(b: Builder, x: ir.Value, axis: int) -> ir.Value:
     return b.op("Expand", b.constant(1, x.dtype), b.op("Shape", x, start=axis))
 
 
-RULE = Rule("fuse_norm", "Fuses a decomposed LayerNorm or RMSNorm, for fp32 statistics", NORM_ROOTS, match)
+RULE = Rule(
+    "fuse_norm",
+    "Fuses a decomposed LayerNorm or RMSNorm, for fp32 statistics",
+    NORM_ROOTS,
+    match,
+    purpose=Purpose.FUSION,
+)

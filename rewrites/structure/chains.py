@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from halfcheck.rewrites.structure.walk import (
     HEAVY_OPS,
+    MOVING_OPS,
     SHAPE_OPS,
     all_upstream,
     feeders,
@@ -21,7 +22,7 @@ Peak = Callable[[ir.Value], float]
 
 _ROUNDING_OPS = frozenset({"Floor", "Ceil", "Round"})
 _COMPARISONS = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"})
-_PERIODIC_OPS = frozenset({"Sin", "Cos", "Tan", "Mod"})
+PERIODIC_OPS = frozenset({"Sin", "Cos", "Tan", "Mod"})
 # Inputs that set the shape of their node's result.
 _SIZE_INPUTS = {
     "Range": (0, 1, 2),
@@ -36,7 +37,7 @@ _SIZE_INPUTS = {
     "Upsample": (1,),
 }
 # From here on, an fp16 angle is off by more than 0.002 radians.
-_LARGE_ANGLE = 4.0
+LARGE_ANGLE = 4.0
 _SATURATING_OPS = frozenset({"Tanh", "Sigmoid", "Erf", "HardSigmoid"})
 
 
@@ -82,7 +83,7 @@ def length_chains(model: ir.Model) -> list[ir.Node]:
 
 def index_chains(model: ir.Model) -> list[ir.Node]:
     """Arithmetic that ends in a whole number or a size, or that compares counted positions."""
-    counted = _counted_nodes(model)
+    counted = counted_nodes(model)
     ends = []
     for node in model.graph.all_nodes():
         compares_positions = (
@@ -99,14 +100,14 @@ def index_chains(model: ir.Model) -> list[ir.Node]:
 
 def angle_chains(model: ir.Model, peak: Peak) -> list[ir.Node]:
     """Arithmetic that ends in a sine of positions, or of any large angle. It may hold a small MatMul."""
-    counted = _counted_nodes(model)
-    periodic = [n for n in model.graph.all_nodes() if n.op_type in _PERIODIC_OPS and float_inputs(n)]
+    counted = counted_nodes(model)
+    periodic = [n for n in model.graph.all_nodes() if n.op_type in PERIODIC_OPS and float_inputs(n)]
     positional = reach((node for node in periodic if node in counted), feeders)
-    large = feeding_arithmetic(node for node in periodic if peak(float_inputs(node)[0]) > _LARGE_ANGLE)
+    large = feeding_arithmetic(node for node in periodic if peak(float_inputs(node)[0]) > LARGE_ANGLE)
     return list(dict.fromkeys(positional + large))
 
 
-def _counted_nodes(model: ir.Model) -> set[ir.Node]:
+def counted_nodes(model: ir.Model) -> set[ir.Node]:
     """Float nodes computed only from integers, shapes and constants, with no learned weights."""
     counted: set[ir.Node] = set()
     for node in model.graph.all_nodes():
@@ -133,6 +134,43 @@ def exponential_chains(model: ir.Model, peak: Peak) -> list[list[ir.Node]]:
                 step.op_type == "Log" or (step.op_type == "Div" and node in feeders(step)) for step in chain
             ):
                 chains.append([step for step in chain if step.op_type not in HEAVY_OPS])
+    return chains
+
+
+def guarded_by(node: ir.Node) -> list[ir.Node]:
+    """If an epsilon in this Add, Max or Clip guards a divisor or a logarithm: the nodes up to those."""
+    if node.op_type not in {"Add", "Max", "Clip"}:
+        return []
+    carriers = reach([node], lambda step: (r for r in readers(step) if _keeps_it_small(r)))
+    values = {value for step in carriers for value in step.outputs}
+    ends = [user for value in values for user, position in value.uses() if _fails_at_zero(user, position)]
+    return list(dict.fromkeys(carriers + ends)) if ends else []
+
+
+def _keeps_it_small(node: ir.Node) -> bool:
+    is_root = node.op_type == "Sqrt" or (node.op_type == "Pow" and 0 < (scalar(node.inputs[1]) or 0) < 1)
+    return is_root or (node.op_type in MOVING_OPS and is_float(node.outputs[0]))
+
+
+def _fails_at_zero(node: ir.Node, position: int) -> bool:
+    if node.op_type == "Pow":
+        return position == 0 and (scalar(node.inputs[1]) or 0) < 0
+    return (node.op_type, position) in {("Div", 1), ("Reciprocal", 0), ("Log", 0)}
+
+
+def guard_chains(model: ir.Model, below: float) -> list[list[ir.Node]]:
+    """Each epsilon under `below`, from where it is applied to what it guards, and on while that is huge."""
+    chains = []
+    for node in model.graph.all_nodes():
+        if node.op_type in {"Add", "Max", "Clip"}:
+            epsilons = [*map(scalar, node.inputs[:2]), node.attributes.get_float("min")]
+            if any(0 < (epsilon or 0) < below for epsilon in epsilons) and (chain := guarded_by(node)):
+                inverses = [
+                    step for step in chain if step.op_type in {"Reciprocal", "Pow"} or scalar(step.inputs[0])
+                ]
+                chains.append(
+                    chain + [r for step in inverses for r in readers(step) if r.op_type not in HEAVY_OPS]
+                )
     return chains
 
 

@@ -1,69 +1,74 @@
 """One audit from start to end. Each stage takes values and returns values."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from halfcheck.gpu.formats import FORMATS
 from halfcheck.gpu.runtime import RunError
-from halfcheck.service.audit import verdict
 from halfcheck.service.audit.compare.metrics import Judge
-from halfcheck.service.audit.devices.faults import device_faults
-from halfcheck.service.audit.devices.integers import integer_findings
-from halfcheck.service.audit.devices.runs import require_named_devices, run_on_devices
+from halfcheck.service.audit.devices.runs import require_named_devices
 from halfcheck.service.audit.devices.selection import Targets, open_targets
-from halfcheck.service.audit.diagnose.examine import examine_all
+from halfcheck.service.audit.devices.trial import try_original
+from halfcheck.service.audit.diagnose.examine import examine_samples, stress
 from halfcheck.service.audit.diagnose.findings import simulated_findings
-from halfcheck.service.audit.diagnose.reproducers import with_reproducers
+from halfcheck.service.audit.diagnose.reproducers import save_searched_inputs, with_reproducers
 from halfcheck.service.audit.errors import CannotRunError
+from halfcheck.service.audit.inputs.domain import domain_of
 from halfcheck.service.audit.inputs.gather import gather_samples
 from halfcheck.service.audit.models.load import load_model
 from halfcheck.service.audit.models.locate import opened
 from halfcheck.service.audit.models.original import original_of
 from halfcheck.service.audit.options import AuditOptions, Progress, check_settings
 from halfcheck.service.audit.repair.fix import Repair
+from halfcheck.service.audit.repair.problem import orders_of
 from halfcheck.service.audit.report import Report
-from halfcheck.service.audit.report.assemble import assemble, original_runs
+from halfcheck.service.audit.report.assemble import assemble, early_diagnosis
+from halfcheck.service.audit.report.findings import EarlyDiagnosis
+
+Diagnosed = Callable[[EarlyDiagnosis], None] | None
 
 
-def run_audit(path: Path, options: AuditOptions, progress: Progress) -> Report:
-    check_settings(options, wants_fixed_model=options.fixed is not None)
+def run_audit(path: Path, options: AuditOptions, progress: Progress, diagnosed: Diagnosed = None) -> Report:
+    check_settings(options)
     try:
         with open_targets(options) as targets, opened(path) as given:
-            return _run_stages(given, options, targets, progress)
+            return _run_stages(given, options, targets, progress, diagnosed)
     except MemoryError:
         raise CannotRunError("The audit ran out of memory.") from None
     except RunError as failure:
         raise CannotRunError(str(failure)) from failure
 
 
-def _run_stages(path: Path, options: AuditOptions, targets: Targets, progress: Progress) -> Report:
+def _run_stages(
+    path: Path, options: AuditOptions, targets: Targets, progress: Progress, diagnosed: Diagnosed
+) -> Report:
     started = time.monotonic()
     progress("Loading the model", 0.0)
     loaded = load_model(path, options.pick)
     samples = gather_samples(path, loaded, options)
-    judge = Judge.of(options, loaded.info)
     original = original_of(loaded, FORMATS[options.precision], options.seed)
+    judge = Judge.of(options, loaded.info, finite_only=not original.arrived_in_fp32)
+    scope = targets.scope(domain_of(loaded.model, samples.scenarios, options.ranges, options.max_dims))
+    orders = orders_of(original, options)
 
-    diagnosis = examine_all(original, samples.scenarios, judge, options, progress)
-    expectations = diagnosis.samples.expectations
+    progress("Measuring every tensor", 0.08)
+    diagnosis = examine_samples(original, samples.scenarios, judge, scope, options)
+    progress("Running on devices", 0.25)
+    trial = try_original(loaded, diagnosis, targets)
+    if diagnosed:
+        diagnosed(early_diagnosis(diagnosis, trial))
+    progress("Stressing with variants", 0.3)
+    diagnosis = stress(diagnosis, options, holds=trial.holds)
 
-    progress("Running on devices", 0.5)
-    on_devices = run_on_devices(targets, original.converted, expectations)
-    faults = device_faults(on_devices, original.converted, expectations)
-    runs = original_runs(diagnosis, on_devices)
-    holds = verdict.holds(verdict.deciding_runs(runs, runs_in_fp32=not original.refused_nodes()))
-
-    progress("Planning the repair", 0.55)
-    repair = Repair(diagnosis, targets, options, progress)
-    fix = repair.run(faults, original_holds=holds) if options.precision == "fp16" else None
-    require_named_devices(options.devices, [*on_devices, *(fix.verification.on_devices if fix else ())])
+    progress("Planning the repair", 0.45)
+    fix = Repair(diagnosis, trial, orders, targets, options, progress).run()
+    require_named_devices(options.devices, [*trial.on_devices, *fix.verification.on_devices])
 
     progress("Writing the report", 0.92)
     # What a device gets wrong in a candidate is no fault of an original that holds.
-    faults = fix.device_findings if fix and not holds else ()
-    shown = simulated_findings(diagnosis) + [(fault, samples.scenarios[0]) for fault in faults]
-    findings = with_reproducers(shown, original, judge, options) + integer_findings(
-        targets, original.converted.model
-    )
-    notes = loaded.notes + samples.notes
-    return assemble(loaded.info, options, diagnosis, runs, findings, fix, notes, time.monotonic() - started)
+    on_devices = [*trial.findings, *(() if trial.holds else fix.found.device_findings)]
+    shown = simulated_findings(diagnosis) + [(finding, samples.scenarios[0]) for finding in on_devices]
+    findings = with_reproducers(shown, original, judge, options)
+    save_searched_inputs(fix.diagnosis.variants.scenarios, options.reproducers)
+    return assemble(loaded, samples, options, diagnosis, trial, findings, fix, time.monotonic() - started)

@@ -54,7 +54,7 @@ class AuditSettings(BaseModel):
         default={}, description="Tolerances of single outputs, by name."
     )
     precision: Literal["fp16", "bf16"] = Field(
-        default="fp16", description="bf16 is simulated and not repaired."
+        default="fp16", description="bf16 is simulated, and runs on no device."
     )
     seed: NonNegativeInt = Field(default=0, description="Seeds generated inputs and the model's random ops.")
     ranges: dict[str, tuple[FiniteFloat, FiniteFloat]] = Field(
@@ -109,14 +109,14 @@ class AuditOptions(AuditSettings):
     )
 
 
-def check_settings(settings: AuditSettings, *, wants_fixed_model: bool) -> None:
+def check_settings(settings: AuditSettings) -> None:
     """Refuse options that make no sense for any model. Light enough for a server to call."""
     if isinstance(settings.rewrites, list):
         named_rules(settings.rewrites)
     if settings.precision == "bf16":
         devices = set(settings.devices) - {"auto", "none"} or settings.predict
-        if wants_fixed_model or devices or isinstance(settings.rewrites, list):
-            raise UnusableInputError("bf16 is only simulated: it takes no fixed model, rules or devices.")
+        if devices:
+            raise UnusableInputError("bf16 is only simulated: it takes no devices.")
 
 
 def named_rules(names: Iterable[str]) -> list["Rule"]:

@@ -3,11 +3,31 @@
 # Judging outputs
 
 WORST_ROW_FACTOR = 10.0
-"""A row may be this many times the tolerance off. That catches a row of zeros and spares ordinary spread."""
+"""A row or column may be this many tolerances off. That catches a row of zeros and spares ordinary spread."""
 ROW_FLOOR = 0.01
 """A row counts as at least this share of the typical row's length, so that an empty one raises nothing."""
 SHORT_ROW, SHORT_ROW_FLOOR = 16, 0.1
 """A row of fewer values can be near zero by chance, so it gets a higher floor."""
+COLUMN_FLOOR, SHORT_COLUMN_FLOOR = 0.1, 1.0
+"""Of the typical column. Among thousands of short ones, some are sure to be near zero."""
+OWN_UNIT_FLOOR = 0.01
+"""A column that is small by nature, such as a score, counts as at least this, so a dead one is no alarm."""
+FEWEST_ORDINARY_VALUES = 4
+"""Fewer values than this can all be small by chance."""
+OUTSIZED_FROM, OUTSIZED_GAP = 256.0, 8.0
+"""Values this large, with none within this factor below them, are judged apart from the others."""
+MASKED_BELOW = -1000.0
+"""An additive mask below this leaves nothing of a score after a softmax."""
+LONE_SENTINEL_FROM, HUGE = 1e8, 1e29
+"""A single round value is taken for a ban from the first on, and any value from the second."""
+WHOLE_NUMBER_BITS = 8
+"""A column holds integers if the odds against that being chance are 2 to this power."""
+TOP_MARGIN_FACTOR = 4.0
+"""A row's largest value must stay so if it leads by this many tolerances: twice what two errors can undo."""
+TIE_TOLERANCE_USED = 0.5
+"""Two scores of a TopK count as equal within this share of the tolerance."""
+MOST_UNRANKED = 0.1
+"""The share of a TopK's rows that may lose their place to a near equal from beyond the cut."""
 
 # Room below overflow
 
@@ -19,6 +39,17 @@ STREAM_HEADROOM = 256.0
 """Real sentences have moved a residual stream's peak fifty-fold."""
 SUBNORMAL_MARGIN = 16
 """Values this far above the subnormals lose nothing to them. This far inside, they keep too few digits."""
+PROOF_HEADROOM, HALF_SUM_PROOF_HEADROOM = 2.0, 4.0
+"""Over a bound of the fp32 graph. Rounding raises it a little, and more where each term is rounded."""
+
+# Stress variants and the search for a breaking input
+
+LOUD_FACTOR, DIM_FACTOR, QUIET_FACTOR = 2, 0.25, 0.0625
+"""A louder recording, a photograph at dusk, and speech from across a room."""
+MUCH_LONGER, LONGER = (4.0, 128), (1.25, 64)
+"""A factor and a least length. The second is for a model that rejects the first."""
+SEARCH_RUNS, SEARCH_FLOPS = (4, 16), 4 * 10**10
+"""The search takes as many runs as fit in about a second's arithmetic, within these limits."""
 
 # Diagnosis
 
@@ -32,6 +63,10 @@ DIAGNOSIS_ROUNDS = 4
 """Faults that hide each other are uncovered this many deep."""
 ONE_BY_ONE_NODES, ONE_BY_ONE_FLOPS = 3000, 10**9
 """The repeats of a fault are tried singly while all those runs together take about a tenth of a second."""
+FIRST_STRETCHES, RANKING_RUNS_PER_HALVING = 4, 3.0
+"""Ranking starts from quarters, with runs enough to follow one source to a node, or several part way."""
+LEAST_SHARE_TO_HALVE = 0.1
+"""A stretch with less of the error is not looked into."""
 DEVICE_BLAME_STEPS = (0.1, 1e-2, 3e-3, 1e-3, 0.0)
 """A device's kernels are blamed from the worst down, by their error, until fp32 for them is enough."""
 
@@ -43,12 +78,22 @@ LEAST_GAIN = 0.8
 """A change must cut an error to this share. Less than that is within the luck of rounding."""
 SOUND_SITE_ROUNDOFFS = 4
 """A rewritten site may be a few roundings off."""
-MASKED_BELOW = -1000.0
-"""An additive mask below this leaves nothing of a score after a softmax."""
 INEXACT_RULES_MAY_USE = 0.1
 """Of the tolerance, in fp32. Beyond it they change what the model computes."""
 PLAN_MAY_USE = 0.5
 """Of the tolerance. Inputs that the plan never saw need the rest."""
+MATMULS_SPARED_UP_TO = 0.8
+"""Of the tolerance. For a little more margin than this, no MatMul leaves half precision."""
+MOST_GAIN_PER_ROUND = 0.9
+"""Of all that is on offer. The last tenth costs most, and is measured again before it is bought."""
+ACCURACY_ROUNDS, PRUNING_TRIES, PROOF_ROUNDS, RULE_ROUNDS = 5, 4, 3, 2
+"""Each of these loops seldom gains anything after this many turns."""
+CHUNK_LENGTHS = (128, 32, 8)
+"""A long sum is split ever finer. Each step halves its error, and takes four times the memory."""
+CHEAP_CURE_NODES = 8
+"""A gap in a proof that cannot be completed is still closed if that takes no more nodes than this."""
+FP32_FLOPS_PER_BYTE, HALF_FLOPS_PER_BYTE = 25, 100
+"""The arithmetic that takes as long as moving a byte: 10 and 40 TFLOP/s at 400 GB/s, a mid-range card."""
 LEAST_HALF_SHARE = 0.5
 """Of the MatMul FLOPs. With most of its arithmetic back in fp32, a model is no half-precision model."""
 DEVICE_ROUNDS = 4

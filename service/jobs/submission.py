@@ -56,7 +56,7 @@ def submit(
     settings = policy.apply_to(settings or AuditSettings())
     parts = _checked({role: files.get(role, ()) for role in ROLES}, settings.pick)
     fixed_name = _name_fixed_model(parts["model"][0].name, fixed_name, settings)
-    check_settings(settings, wants_fixed_model=fixed_name is not None)
+    check_settings(settings)
     queue = _choose_queue(settings, backend.workers.running())
     backend.queue.check_room()
     # The external data of a tensor with no elements is rightly empty, and the audit may skip a sample.

@@ -12,7 +12,12 @@ Send = Callable[[str, Any], None]
 def audit(request: dict[str, Any], send: Send) -> dict[str, Any]:
     """Saves the report. With a policy, it gives the fields that end a stored audit."""
     options = engine.AuditOptions.model_validate(request["options"])
-    report = engine.audit(request["model"], options, progress=lambda *step: send("progress", step))
+    report = engine.audit(
+        request["model"],
+        options,
+        progress=lambda *step: send("progress", step),
+        diagnosed=lambda found: send("diagnosis", found.model_dump(mode="json")),
+    )
     Path(request["report"]).write_text(report.model_dump_json(), encoding="utf-8")
     if "policy" not in request:
         return {}

@@ -1,6 +1,7 @@
 """What an audit does with whole models: their forms, their samples and the options."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -67,10 +68,9 @@ def test_one_bad_sample_among_good_ones_decides(run_audit):
 
 
 def test_a_held_out_sample_that_breaks_the_plan_is_planned_for_and_no_longer_counts_as_unseen(run_audit):
-    model = parse(
-        "g (float[8] x) => (float[8] y) { [cube] c = Pow(x, three) [back] y = Mul(c, k) }", three=3.0, k=0.01
-    )
-    report = run_audit(model, {"x": normal(8)}, {"x": normal(8, scale=80)})
+    model = parse("g (float[8] x, float[8] z) => (float[8] y) { [diff] y = Sub(x, z) }")
+    x = normal(8)
+    report = run_audit(model, {"x": x, "z": -x}, {"x": x, "z": x * 1.001})
     assert report.verdict == "repaired"
     assert not any(sample.held_out for sample in report.samples)
     assert "held_out_samples" not in {check.name for check in report.fixed.checks}
@@ -89,11 +89,20 @@ def test_a_repair_planned_on_a_mild_sample_holds_on_a_harsh_one(run_audit, tmp_p
     assert np.linalg.norm(result - expected) < 3e-3 * np.linalg.norm(expected)
 
 
-def test_all_writers_of_a_residual_stream_share_one_scale(run_audit):
+def test_a_stream_that_can_be_proved_scales_only_the_writers_whose_bounds_need_it(run_audit):
     case = CASES["residual_stream"]
-    (rescale,) = [r for r in run_audit(case.model(), case.feeds).rewrites if r.rule == "rescale"]
-    assert rescale.nodes == ["down0", "down1"]
+    report = run_audit(case.model(), case.feeds)
+    (rescale,) = [r for r in report.rewrites if r.rule == "rescale"]
+    assert (rescale.nodes, report.fixed.confidence) == (["down1"], "proved")
     assert math.isinf(rescale.error_before) and rescale.error_after < 2e-3
+
+
+def test_all_writers_of_a_stream_that_cannot_be_proved_share_one_scale(run_audit):
+    case = CASES["residual_stream"]
+    unbounded = replace(case, graph=case.graph.replace("MatMul(n0, wu0)", "MatMul(h0, wu0)"))
+    report = run_audit(unbounded.model(), case.feeds, ranges={"h0": (-1e30, 1e30)})
+    (rescale,) = [r for r in report.rewrites if r.rule == "rescale"]
+    assert rescale.nodes == ["down0", "down1"]
 
 
 def test_named_rules_are_applied_even_where_they_hurt(run_audit, tmp_path):
@@ -142,10 +151,16 @@ def test_a_zero_row_variant_exposes_a_vanishing_epsilon(run_audit):
     assert "first row" in finding.message
 
 
-@pytest.mark.parametrize(("name", "node"), [("cube_inside_gelu", "cube"), ("selected_mask", "mask")])
-def test_harmless_infinities_are_info(run_audit, name, node):
-    report = run_audit(CASES[name].model(), CASES[name].feeds)
-    assert [(f.severity, f.node) for f in report.findings] == [("info", node)]
+def test_harmless_infinities_are_info(run_audit):
+    report = run_audit(CASES["cube_inside_gelu"].model(), CASES["cube_inside_gelu"].feeds)
+    assert [(f.severity, f.node) for f in report.findings] == [("info", "cube")]
+
+
+def test_an_infinite_mask_is_a_risk_only_for_a_row_of_nothing_else(run_audit):
+    report = run_audit(CASES["selected_mask"].model(), CASES["selected_mask"].feeds)
+    assert [(f.severity, f.node) for f in report.findings] == [("warning", "mask")]
+    assert [result.variant for result in report.stress if not result.passed] == ["all_padding"]
+    assert (report.verdict, report.confidence, report.fixed.confidence) == ("safe", "weak", "proved")
 
 
 def test_a_harmless_overflow_is_not_blamed_for_another_fault(run_audit):
@@ -172,7 +187,9 @@ def test_repeats_of_a_fault_are_one_finding(run_audit):
 def test_a_branch_that_no_sample_takes_is_a_warning(run_audit):
     case = CASES["inside_a_branch"]
     report = run_audit(case.model(), case.feeds | {"wide": np.array(False)})
-    assert (report.verdict, findings(report, "warning")) == ("safe", {("untested_branch", "choose")})
+    # The search takes the other branch, and finds what is wrong there.
+    assert findings(report, "warning") == {("untested_branch", "choose"), ("activation_overflow", "exp")}
+    assert (report.verdict, report.confidence) == ("safe", "weak")
 
 
 def test_own_error_is_kept_apart_from_inherited_error(run_audit):
@@ -193,15 +210,15 @@ def test_a_changed_shape_is_a_result(run_audit):
 
 def test_bf16_has_range_but_fewer_digits(run_audit):
     report = run_audit(OUTLIER.model(), OUTLIER.feeds, precision="bf16", fixed=None)
-    assert (report.verdict, report.fixed) == ("safe", None)
+    assert (report.verdict, report.fixed.verified) == ("safe", True)
     assert 1e-3 < report.error < 1e-2
     sine = parse("g (float[32] x) => (float[32] y) { [sine] y = Sin(x) }")
     feeds = {"x": normal(32, mean=25)}
     assert run_audit(sine, feeds).verdict == "safe"
     report = run_audit(sine, feeds, precision="bf16", fixed=None)
-    assert (report.verdict, findings(report, "error")) == ("unsafe", {("precision_loss", "sine")})
+    assert (report.verdict, findings(report, "error")) == ("repaired", {("precision_loss", "sine")})
     with pytest.raises(UnusableInputError, match="bf16 is only simulated"):
-        run_audit(sine, feeds, precision="bf16")
+        run_audit(sine, feeds, precision="bf16", predict=["cuda"])
 
 
 def test_generated_inputs_are_called_weak_evidence(run_audit):

@@ -8,6 +8,7 @@ from halfcheck.gpu.interpreter.schedule import Schedule
 from halfcheck.gpu.measure.paired import Measurement, run_paired
 from halfcheck.gpu.simulation.program import Outputs, Program
 from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.compare.ties import Ranking
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.report.runs import OutputMetrics
 
@@ -31,10 +32,14 @@ class Comparison:
 class Expectation:
     """The reference's outputs on a scenario. Each program is compared with them only once."""
 
-    def __init__(self, scenario: Scenario, outputs: Outputs, judge: metrics.Judge) -> None:
+    def __init__(
+        self, scenario: Scenario, outputs: Outputs, judge: metrics.Judge, rankings: Sequence[Ranking] = ()
+    ) -> None:
         self.scenario = scenario
         self.outputs = outputs
         self.judge = judge
+        self.rankings = rankings
+        self._yardstick = metrics.Yardstick(judge, outputs, rankings)
         # A result goes when its graph does, so that the candidates of a search are not kept alive.
         self._results: WeakKeyDictionary[Schedule, dict[object, Comparison]] = WeakKeyDictionary()
 
@@ -42,8 +47,8 @@ class Expectation:
         known = self._results.get(program.schedule, {}).get((program.arithmetic, program.only))
         return known or self.record(program, program.attempt(self.scenario.feeds))
 
-    def compare_outputs(self, outputs: Outputs | Exception) -> Comparison:
-        return Comparison(self.scenario, self.judge.assess(self.outputs, outputs))
+    def compare_outputs(self, outputs: Outputs | Exception, *, detailed: bool = True) -> Comparison:
+        return Comparison(self.scenario, self._yardstick.assess(outputs, detailed=detailed))
 
     def measure(self, program: Program, *, own_errors: bool) -> Comparison:
         """Compare every tensor too, with the same graph unrounded."""
@@ -56,8 +61,14 @@ class Expectation:
         results = self._results.setdefault(program.schedule, {})
         key = (program.arithmetic, program.only)
         if key not in results:
-            results[key] = self.compare_outputs(outputs)
+            # Only whole runs on samples are reported with all their figures.
+            is_trial = self.scenario.is_derived or bool(program.only and program.only.nodes)
+            results[key] = self.compare_outputs(outputs, detailed=not is_trial)
         return results[key]
+
+
+def worst_of(programs: Iterable[Program], expectation: Expectation) -> Comparison:
+    return max(map(expectation.compare, programs), key=lambda comparison: comparison.tolerance_used)
 
 
 def compare_all(program: Program, expectations: Iterable[Expectation]) -> list[Comparison]:

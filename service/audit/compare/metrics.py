@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from halfcheck.gpu.formats import FORMATS, FP16, Format
-from halfcheck.gpu.measure.statistics import Baseline, Deviation, value_range
 from halfcheck.service.audit import thresholds
+from halfcheck.service.audit.compare.floats import FloatOutput
+from halfcheck.service.audit.compare.ties import Ranking
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.options import AuditSettings
 from halfcheck.service.audit.report import ModelInfo
@@ -18,9 +19,10 @@ from halfcheck.service.audit.report.runs import OutputMetrics
 
 Array = NDArray[Any]
 
-_BLOCK_VALUES = 2**16
-_ERRORS = ("relative_l2", "worst_row", "max_absolute", "max_relative", "max_ulps")
-_HIGHER_IS_WORSE = (*_ERRORS, "new_non_finite", "mismatches")
+_HIGHER_IS_WORSE = (
+    *("relative_l2", "finite_l2", "worst_row", "worst_column", "max_absolute", "max_relative", "max_ulps"),
+    *("least_tolerance", "new_non_finite", "mismatches", "reordered"),
+)
 _LOWER_IS_WORSE = ("cosine", "snr_db", "top1_agreement")
 
 
@@ -31,28 +33,73 @@ class Judge:
     half: Format = FP16
     tolerance: float = 0.01
     output_tolerances: Mapping[str, float] = field(default_factory=dict)
+    finite_only: bool = False
+    """For a model that is its own reference, where a NaN that both runs give is no agreement."""
 
     @classmethod
-    def of(cls, settings: AuditSettings, model: ModelInfo) -> Self:
+    def of(cls, settings: AuditSettings, model: ModelInfo, *, finite_only: bool) -> Self:
         outputs = [port.name for port in model.outputs]
         for name in settings.output_tolerances:
             if name not in outputs:
                 raise UnusableInputError(
                     f"A tolerance is set for {name!r}, but the model's outputs are {outputs}."
                 )
-        return cls(FORMATS[settings.precision], settings.tolerance, settings.output_tolerances)
+        return cls(FORMATS[settings.precision], settings.tolerance, settings.output_tolerances, finite_only)
 
     def assess(
         self, reference: Mapping[str, Any], outputs: Mapping[str, Any] | Exception
     ) -> list[OutputMetrics]:
+        """For a reference that is used only once."""
+        return Yardstick(self, reference).assess(outputs, detailed=True)
+
+
+class Yardstick:
+    """A reference's outputs, made ready for many results to be held to them."""
+
+    def __init__(self, judge: Judge, reference: Mapping[str, Any], rankings: Sequence[Ranking] = ()) -> None:
+        self._judge = judge
+        self._reference = reference
+        self._rankings = rankings
+        self._floats = {
+            name: FloatOutput(array, judge.half, finite_only=judge.finite_only)
+            for name, value in reference.items()
+            if (array := as_array(value)).dtype.kind == "f" and array.size
+        }
+
+    def assess(self, outputs: Mapping[str, Any] | Exception, *, detailed: bool) -> list[OutputMetrics]:
         """A run that failed counts as having given nothing."""
         given = {} if isinstance(outputs, Exception) else outputs
-        return [
-            _compare(
-                name, expected, given.get(name), self.output_tolerances.get(name, self.tolerance), self.half
-            )
-            for name, expected in reference.items()
-        ]
+        return [self._assess(name, given.get(name), detailed) for name in self._reference]
+
+    def _assess(self, name: str, given: Any, detailed: bool) -> OutputMetrics:
+        reference, result = as_array(self._reference[name]), as_array(given)
+        tolerance = self._judge.output_tolerances.get(name, self._judge.tolerance)
+        figures: dict[str, Any] = {"relative_l2": math.inf, "least_tolerance": math.inf}
+        if result.shape == reference.shape and (given is None) == (self._reference[name] is None):
+            figures = self._figures(name, reference, result, detailed)
+            for ranking in self._rankings if figures["least_tolerance"] and result.dtype != object else ():
+                if name in ranking.outputs and (matched := ranking.matched(reference, result, tolerance)):
+                    as_set = self._figures(name, reference, matched[0], detailed) | {"reordered": matched[1]}
+                    figures = min(figures, as_set, key=lambda each: each["least_tolerance"])
+        holds = figures["least_tolerance"] <= tolerance
+        if holds or row_adjusted(figures["relative_l2"], figures.get("worst_row")) > tolerance:
+            figures["failure"] = None
+        return OutputMetrics(
+            name=name,
+            dtype=reference.dtype.name,
+            passed=holds,
+            tolerance=tolerance,
+            shape=list(result.shape),
+            reference_shape=list(reference.shape),
+            **figures,
+        )
+
+    def _figures(self, name: str, reference: Array, result: Array, detailed: bool) -> dict[str, Any]:
+        if name in self._floats:
+            return self._floats[name].figures(result, detailed=detailed)
+        mismatches = int(np.count_nonzero(reference != result))
+        share = mismatches / max(reference.size, 1)
+        return {"relative_l2": share, "least_tolerance": share, "mismatches": mismatches}
 
 
 def passed(outputs: Sequence[OutputMetrics]) -> bool:
@@ -65,7 +112,7 @@ def largest_error(outputs: Sequence[OutputMetrics]) -> float:
 
 def tolerance_used(outputs: Sequence[OutputMetrics]) -> float:
     """How much of its allowance the worst output uses: above 1 fails."""
-    return max((row_adjusted(o.relative_l2, o.worst_row) / o.tolerance for o in outputs), default=0.0)
+    return max(((o.least_tolerance or 0.0) / o.tolerance for o in outputs), default=0.0)
 
 
 def row_adjusted(relative_l2: float, worst_row: float | None) -> float:
@@ -82,7 +129,7 @@ def worst(per_sample: Sequence[list[OutputMetrics]]) -> list[OutputMetrics]:
             for name in names:
                 values = [getattr(result, name) for result in results]
                 extremes[name] = pick((value for value in values if value is not None), default=None)
-        merged.append(max(results, key=lambda result: result.relative_l2).model_copy(update=extremes))
+        merged.append(max(results, key=lambda result: tolerance_used([result])).model_copy(update=extremes))
     return merged
 
 
@@ -96,74 +143,3 @@ def as_array(value: Any) -> Array:
     if len({part.shape for part in parts}) == 1:
         return np.stack(parts)
     return np.concatenate([part.reshape(-1) for part in parts]) if parts else np.zeros(0)
-
-
-def _compare(name: str, expected: Any, given: Any, tolerance: float, half: Format) -> OutputMetrics:
-    reference, result = as_array(expected), as_array(given)
-    figures: dict[str, Any]
-    if result.shape != reference.shape or (given is None) != (expected is None):
-        figures = {"relative_l2": math.inf}
-    elif reference.dtype.kind == "f" and reference.size:
-        figures = _float_figures(reference, result, half)
-    else:
-        mismatches = int(np.count_nonzero(reference != result))
-        figures = {"relative_l2": mismatches / max(reference.size, 1), "mismatches": mismatches}
-    holds = (
-        figures["relative_l2"] <= tolerance
-        and figures.get("worst_row", 0) <= thresholds.WORST_ROW_FACTOR * tolerance
-    )
-    return OutputMetrics(
-        name=name,
-        dtype=reference.dtype.name,
-        passed=holds,
-        tolerance=tolerance,
-        shape=list(result.shape),
-        reference_shape=list(reference.shape),
-        **figures,
-    )
-
-
-def _float_figures(reference: Array, result: Array, half: Format) -> dict[str, Any]:
-    width = reference.shape[-1] if reference.ndim else 1
-    reference, result = reference.reshape(-1, width), result.reshape(-1, width)
-    step = max(1, _BLOCK_VALUES // width)
-    with np.errstate(all="ignore"):
-        blocks = np.array(
-            [
-                _block(reference[i : i + step], result[i : i + step], half)
-                for i in range(0, len(reference), step)
-            ]
-        )
-        floor = thresholds.SHORT_ROW_FLOOR if width < thresholds.SHORT_ROW else thresholds.ROW_FLOOR
-        deviation = Baseline(reference, value_range(reference)).deviation(result, floor)
-    energy, result_energy, product, agreeing, new_non_finite = blocks[:, :5].sum(axis=0).tolist()
-    if new_non_finite:
-        return dict.fromkeys(_ERRORS, math.inf) | {"new_non_finite": int(new_non_finite)}
-    if result_energy and not energy:
-        deviation = Deviation(math.inf, math.inf)
-    lengths = math.sqrt(energy) * math.sqrt(result_energy)
-    return {
-        **asdict(deviation),
-        **dict(zip(_ERRORS[2:], blocks[:, 5:].max(axis=0).tolist(), strict=True)),
-        "cosine": min(1.0, product / lengths) if lengths else float(not deviation.relative_l2),
-        "snr_db": -20 * math.log10(deviation.relative_l2) if deviation.relative_l2 else math.inf,
-        "top1_agreement": agreeing / len(reference) if width > 1 else None,
-    }
-
-
-def _block(reference: Array, result: Array, half: Format) -> list[Any]:
-    """Five sums and three extremes of a few rows, so that a large output needs little extra memory."""
-    expected, given = reference.astype(np.float64), result.astype(np.float64)
-    agrees = expected.argmax(axis=1) == given.argmax(axis=1)
-    broken = 0
-    if not math.isfinite(expected.sum() + given.sum()):
-        comparable = np.isfinite(expected) & np.isfinite(given)
-        # An infinity that fp32 gives too is right; where fp32 gives NaN, nothing can be said.
-        broken = int(np.count_nonzero(~comparable & (expected != given) & ~np.isnan(expected)))
-        expected, given = np.where(comparable, expected, 0), np.where(comparable, given, 0)
-    difference = np.abs(given - expected)
-    size = np.maximum(np.abs(expected), half.smallest_normal)
-    binade = (size.view(np.uint64) & np.uint64(0x7FF << 52)).view(np.float64)
-    products = [np.vdot(expected, expected), np.vdot(given, given), np.vdot(expected, given)]
-    ulps = (difference / binade).max() * 2**half.fraction_bits
-    return [*products, agrees.sum(), broken, difference.max(), (difference / size).max(), ulps]

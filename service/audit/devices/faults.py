@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from halfcheck.gpu.interpreter.flops import MATMUL_OPS
 from halfcheck.gpu.measure.device_kernels import compare_kernels
+from halfcheck.gpu.simulation.cuda import uses_tf32
 from halfcheck.gpu.simulation.devices import cause_of_departure
 from halfcheck.gpu.simulation.program import Program
 from halfcheck.rewrites.provenance import origin
@@ -18,6 +19,7 @@ from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit.compare.comparison import Comparison, Expectation
 from halfcheck.service.audit.compare.metrics import Judge, tolerance_used
 from halfcheck.service.audit.devices.target import DeviceRun, Feeds, Target
+from halfcheck.service.audit.diagnose.wording import keep_in_fp32
 from halfcheck.service.audit.models.conversion import Converted
 from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.thresholds import DEVICE_BLAME_STEPS
@@ -79,8 +81,8 @@ def _departures(run: DeviceRun, program: Program, feeds: Feeds) -> list[_Departu
         if error > (found[nodes[0]].error if nodes[0] in found else 0):
             found[nodes[0]] = _Departure(nodes, tensor, error, _symptom(expected, given, error))
 
-    if run.layout:
-        compare_kernels(program, feeds, run.layout, run.target.compute, compare)
+    if layout := run.layout or run.target.run(run.model, [], "fp16", placed=True).layout:
+        compare_kernels(program, feeds, layout, run.target.compute, compare)
     return list(found.values())
 
 
@@ -113,7 +115,7 @@ def _finding(target: Target, group: Sequence[_Departure]) -> Finding:
         node=origin(node),
         op_type=node.op_type,
         message=f"On {title}, {kernel} {first.symptom}{f': {cause}' if cause else ''}.",
-        remedy=f"Keep it in fp32 on {title}.",
+        remedy="Set the provider option use_tf32=0." if uses_tf32(node) else keep_in_fp32(node),
         nodes=list(dict.fromkeys(origin(member) for each in group for member in each.nodes)),
         tensor=first.tensor.name,
         device=target.provider.name,

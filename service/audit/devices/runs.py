@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from halfcheck.gpu.placement.sizes import Sizes
@@ -18,16 +19,18 @@ from halfcheck.service.audit.report.tables import judged
 
 
 def run_on_devices(
-    targets: Targets, converted: Converted, expectations: Sequence[Expectation]
+    targets: Targets, converted: Converted, expectations: Sequence[Expectation], file: Path | None = None
 ) -> list[DeviceRun]:
     """In fp32 first, then in half precision."""
     runs = []
-    in_fp32 = converted.converter.program(converted.source) if targets.required else converted.program
-    for target in targets.required:
+    for target in (target for target in targets.required if target.is_named):
+        in_fp32 = converted.converter.program(converted.source)
         runs.append(target.compare(in_fp32, expectations, "fp32"))
         if target.provider.has_tf32 and target.evidence == "measured":
             runs.append(target.compare(in_fp32, expectations, "tf32"))
-    runs += [target.compare(converted.program, expectations, "fp16") for target in targets.required]
+    runs += [
+        target.compare(converted.program, expectations, "fp16", file=file) for target in targets.required
+    ]
     return runs + ([targets.outlook.compare(converted.program, [], "fp16")] if targets.outlook else [])
 
 
@@ -81,6 +84,8 @@ def describe_run(run: DeviceRun) -> str | None:
         return f"{title} did not run this graph: {run.error}."
     if target.evidence == "predicted":
         assert target.table is not None
-        numbers = f" Numbers simulated with the {title} profile." if run.comparisons else ""
-        return f"Placement predicted from the kernel table of {target.table.source}.{numbers}"
+        placement = [f"Placement predicted from the kernel table of {target.table.source}."] * bool(
+            run.layout
+        )
+        return " ".join(placement + [f"Numbers simulated with the {title} profile."] * bool(run.comparisons))
     return None if target.hardware else "A software adapter: real shaders, run on the CPU."

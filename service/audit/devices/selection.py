@@ -6,7 +6,11 @@ from dataclasses import dataclass
 
 from halfcheck.gpu.providers import PROVIDERS
 from halfcheck.gpu.providers.base import DeviceError, machine_may_have_gpu
+from halfcheck.gpu.simulation.arithmetic import IDEAL
+from halfcheck.gpu.simulation.devices import ARITHMETICS
+from halfcheck.rewrites.bounds import Domain
 from halfcheck.service.audit.devices.target import MeasuredTarget, PredictedTarget, Target
+from halfcheck.service.audit.diagnose.proofs import Scope
 from halfcheck.service.audit.errors import CannotRunError
 from halfcheck.service.audit.options import AuditSettings
 
@@ -17,6 +21,16 @@ class Targets:
     """The model must hold on these."""
     outlook: PredictedTarget | None = None
     """It only adds its placement to a report."""
+
+    @property
+    def runs_any(self) -> bool:
+        return any(target.evidence == "measured" for target in self.required)
+
+    def scope(self, domain: Domain) -> Scope:
+        """TensorRT leaves to CUDA what it does not take, so it is planned for as CUDA is."""
+        names = ["cuda" if t.provider.name == "tensorrt" else t.provider.name for t in self.required]
+        arithmetics = [ARITHMETICS[name] for name in dict.fromkeys(names) if name in ARITHMETICS]
+        return Scope(domain, (IDEAL, *arithmetics), half_sums="webgpu" in names)
 
 
 @contextmanager
@@ -30,7 +44,12 @@ def open_targets(settings: AuditSettings) -> Iterator[Targets]:
         predicted = {
             n: PredictedTarget(PROVIDERS[n], settings.seed) for n in settings.predict if n not in running
         }
-        wants_outlook = "cuda" not in {*running, *predicted} and set(settings.devices) - {"none"}
+        shows_placement = bool(set(settings.devices) - {"none"})
+        if not predicted and "cuda" not in running and not set(settings.devices) - {"auto", "none"}:
+            predicted["cuda"] = PredictedTarget(
+                PROVIDERS["cuda"], settings.seed, is_named=False, shows_placement=shows_placement
+            )
+        wants_outlook = "cuda" not in {*running, *predicted} and shows_placement
         outlook = PredictedTarget(PROVIDERS["cuda"], settings.seed) if wants_outlook else None
         yield Targets((*running.values(), *predicted.values()), outlook)
 

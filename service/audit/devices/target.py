@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import onnx_ir as ir
@@ -51,6 +52,8 @@ class Target(ABC):
     evidence: Evidence
     adapter: str | None = None
     hardware: bool | None = None
+    is_named = True
+    """False for the CUDA profile that every audit without a device is held to."""
 
     def __init__(self, provider: Provider, seed: int) -> None:
         self.provider = provider
@@ -58,8 +61,16 @@ class Target(ABC):
         self.table = load_table(provider.name, provider.title)
 
     @abstractmethod
-    def run(self, model: ir.Model, feeds: Sequence[Feeds], precision: Precision, *, placed: bool) -> Outcome:
-        """Without `feeds`, only the placement is found."""
+    def run(
+        self,
+        model: ir.Model,
+        feeds: Sequence[Feeds],
+        precision: Precision,
+        *,
+        placed: bool,
+        file: Path | None = None,
+    ) -> Outcome:
+        """Without `feeds`, only the placement is found. `file` holds `model`, if it is written already."""
 
     def compare(
         self,
@@ -68,10 +79,15 @@ class Target(ABC):
         precision: Precision,
         *,
         placed: bool = True,
+        file: Path | None = None,
     ) -> DeviceRun:
         model = program.model
         done = self.run(
-            model, [typed_for(model, each.scenario.feeds) for each in expectations], precision, placed=placed
+            model,
+            [typed_for(model, each.scenario.feeds) for each in expectations],
+            precision,
+            placed=placed,
+            file=file,
         )
         comparisons = list(map(Expectation.compare_outputs, expectations, done.outputs))
         return DeviceRun(self, model, precision, comparisons, done.layout, done.error, done.latency_ms)
@@ -96,12 +112,26 @@ class MeasuredTarget(Target):
         # NVIDIA's libraries read their TF32 switch once per process.
         self._tf32_process = DeviceProcess(provider, tf32=True)
 
-    def run(self, model: ir.Model, feeds: Sequence[Feeds], precision: Precision, *, placed: bool) -> Outcome:
+    def run(
+        self,
+        model: ir.Model,
+        feeds: Sequence[Feeds],
+        precision: Precision,
+        *,
+        placed: bool,
+        file: Path | None = None,
+    ) -> Outcome:
         # A half-precision graph is judged as it will be deployed, with TF32 at its default.
         process = self._tf32_process if precision != "fp32" and self.provider.has_tf32 else self._process
         timed = placed and bool(self.hardware)
         seeded = with_seeded_noise(model, feeds, self.seed)
-        done = process.run(seeded, feeds, traced=placed and seeded is model, timed=timed)
+        done = process.run(
+            seeded,
+            feeds,
+            file=file if seeded is model else None,
+            traced=placed and seeded is model,
+            timed=timed,
+        )
         trace = done.trace
         if placed and seeded is not model:
             # Placement is that of the user's graph, random nodes and all.
@@ -117,7 +147,22 @@ class MeasuredTarget(Target):
 class PredictedTarget(Target):
     evidence = "predicted"
 
-    def run(self, model: ir.Model, feeds: Sequence[Feeds], precision: Precision, *, placed: bool) -> Outcome:
+    def __init__(
+        self, provider: Provider, seed: int, *, is_named: bool = True, shows_placement: bool = True
+    ) -> None:
+        super().__init__(provider, seed)
+        self.is_named = is_named
+        self._shows_placement = shows_placement
+
+    def run(
+        self,
+        model: ir.Model,
+        feeds: Sequence[Feeds],
+        precision: Precision,
+        *,
+        placed: bool,
+        file: Path | None = None,
+    ) -> Outcome:
         assert self.table is not None
         layout = predicted_layout(model, self.provider.ort_name, self.table) if placed else None
         if precision != "fp16" or not feeds:
@@ -135,10 +180,12 @@ class PredictedTarget(Target):
         precision: Precision,
         *,
         placed: bool = True,
+        file: Path | None = None,
     ) -> DeviceRun:
-        run = super().compare(program, [], precision, placed=placed)
+        run = super().compare(program, [], precision, placed=placed and self._shows_placement)
         if precision != "fp16" or not expectations:
             return run
-        return replace(
-            run, comparisons=compare_all(program.on(ARITHMETICS[self.provider.name]), expectations)
-        )
+        on_device = program.on(ARITHMETICS[self.provider.name])
+        # Fusions only take roundings away, so with no worse kernel a second run could not fail.
+        reruns = self.is_named or on_device.departures.kernels
+        return replace(run, comparisons=compare_all(on_device if reruns else program, expectations))

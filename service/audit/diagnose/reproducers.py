@@ -3,7 +3,7 @@
 import itertools
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ def with_reproducers(
     """The findings. If reproducers are asked for, each error gets one."""
     findings, numbers = [], itertools.count(1)
     for finding, sample in shown:
-        if options.reproducers and finding.severity == "error":
+        if options.reproducers and finding.severity == "error" and finding.kind != "type_mismatch":
             model, feeds = _smallest_failing(finding, sample, original, judge)
             # Node names can hold anything, so the folder is named after the kind and the op.
             name = re.sub(r"\W", "_", f"{next(numbers)}_{finding.kind}_{finding.op_type}", flags=re.ASCII)
@@ -49,6 +49,12 @@ def with_reproducers(
     return findings
 
 
+def save_searched_inputs(scenarios: Iterable[Scenario], folder: Path | None) -> None:
+    for scenario in scenarios:
+        if folder and scenario.source == "searched":
+            _save_arrays(folder / f"{scenario.name}_input" / "inputs.npz", scenario.feeds)
+
+
 def _command(finding: Finding, judge: metrics.Judge, options: AuditOptions) -> str:
     """A cut has other outputs than the model, so it is held to the strictest tolerance."""
     words = ["halfcheck audit model.onnx --inputs inputs.npz"]
@@ -63,6 +69,7 @@ def _command(finding: Finding, judge: metrics.Judge, options: AuditOptions) -> s
 def _save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     """`numpy.savez` takes names as keywords, so it cannot store a tensor named `file`."""
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with zipfile.ZipFile(path, "w") as archive:
             for name, value in arrays.items():
                 array = metrics.as_array(value)
@@ -76,7 +83,10 @@ def _smallest_failing(
     finding: Finding, sample: Scenario, original: Original, judge: metrics.Judge
 ) -> tuple[ir.Model, dict[str, Any]]:
     whole, converter = original.reference.model, original.converted.converter.with_fp32_ports()
-    focus = next(node for node in whole.graph.all_nodes() if node.name == finding.node)
+    focus = next((node for node in whole.graph.all_nodes() if node.name == finding.node), None)
+    # A cut of the reference would not have what is wrong with the uploaded file itself.
+    if focus is None or finding.kind in ("runtime_failure", "non_finite", "lost_constant"):
+        return original.upload, sample.feeds
     downstream, upstream = (_nearest(focus, step) for step in (walk.readers, walk.feeders))
     values = _capture(original.reference, sample, focus, set(downstream), set(upstream))
     cuts = (side[:size] for size in _SIZES for side in (downstream, upstream) if size <= len(side))

@@ -8,66 +8,81 @@ import onnx_ir as ir
 from halfcheck.gpu.simulation.program import Program
 from halfcheck.gpu.simulation.rounding import format_of
 from halfcheck.rewrites.provenance import origin
-from halfcheck.rewrites.structure import walk
-from halfcheck.rewrites.structure.chains import learned_lengths, only_saturates
+from halfcheck.rewrites.structure import chains, unseen, walk
+from halfcheck.service.audit.diagnose.coverage import at_nodes, is_half
+from halfcheck.service.audit.diagnose.examine import Diagnosis
 from halfcheck.service.audit.diagnose.suspects import Readings, surroundings
-from halfcheck.service.audit.diagnose.wording import overflow_remedy
+from halfcheck.service.audit.diagnose.wording import keep_in_fp32, overflow_remedy
 from halfcheck.service.audit.models.naming import UserNames
 from halfcheck.service.audit.report.figures import count, number
-from halfcheck.service.audit.report.findings import Finding, Severity
+from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.thresholds import LEAST_HEADROOM
 
 
-def find_risks(readings: Readings, names: UserNames, reported: set[str]) -> list[Finding]:
+def find_risks(diagnosis: Diagnosis, reported: set[str]) -> list[Finding]:
     """`reported` names the nodes that already have a finding."""
-    model = readings.program.model
-    nodes = [node for node in model.graph.all_nodes() if origin(node) not in reported]
-
-    def finding(
-        kind: str, severity: Severity, group: list[ir.Node], message: str, remedy: str | None
-    ) -> Finding:
-        name = origin(group[0])
-        more = f" The same holds for {count(len(group) - 1, 'more node')}." if len(group) > 1 else ""
-        return Finding(
-            kind=kind,
-            severity=severity,
-            node=name,
-            op_type=names.op_type(group[0]),
-            message=message + more,
-            remedy=remedy,
-            nodes=list(dict.fromkeys(map(origin, group))),
-        )
-
-    half = readings.program.half
+    program, names = diagnosis.original.converted.program, diagnosis.original.names
+    readings, half = Readings(program, diagnosis.samples.measurement), program.half
+    nodes = [node for node in program.model.graph.all_nodes() if origin(node) not in reported]
     findings = []
     for group in _grouped(nodes, lambda node: _starts_low_headroom(node, readings)):
         group.sort(key=lambda node: -_peak(node, readings))
         peak = _peak(group[0], readings)
         headroom = half.largest / peak
         message = f"Its result reaches {number(peak)}, only {headroom:.2f}x below overflow in {half.name}."
-        severity: Severity = "info" if only_saturates(group[0]) else "warning"
-        found = finding("low_headroom", severity, group, message, overflow_remedy(group[0]))
-        findings.append(found.model_copy(update={"peak": peak, "headroom": headroom}))
-    for group in _grouped(nodes, lambda node: loses_epsilon(node, readings.program)):
+        severity = "info" if chains.only_saturates(group[0]) else "warning"
+        found = _finding(group, names, "low_headroom", message, overflow_remedy(group[0]))
+        findings.append(found.model_copy(update={"severity": severity, "peak": peak, "headroom": headroom}))
+    for group in _grouped(nodes, lambda node: loses_epsilon(node, program)):
         message = (
             f"Its epsilon of {number(group[0].attributes.get_float('epsilon', 0.0))} is 0 in {half.name}. "
             f"A kernel that computes in {half.name}, as WebGPU's does, gives NaN for a constant channel."
         )
-        findings.append(finding("constant_underflow", "warning", group, message, "Keep this node in fp32."))
-    for node in learned_lengths(model):
-        if origin(node) not in reported and format_of(node.inputs[0]):
-            message = "It rounds a computed value into a length, so on other inputs a length may change."
-            remedy = "Keep everything that computes this length in fp32."
-            findings.append(finding("length_change", "warning", [node], message, remedy))
-    if untested := list(_untested_branches(model, readings)):
-        message = "No sample ran one of its branches, so the verdict says nothing about that branch."
-        findings.append(
-            finding("untested_branch", "warning", untested, message, "Add a sample that takes it.")
-        )
+        findings.append(_finding(group, names, "constant_underflow", message, keep_in_fp32(group[0])))
     for group in _grouped(nodes, lambda node: _starts_infinity(node, readings)):
         message = "Its result holds infinities or NaN in fp32 too, so half precision is not the cause."
-        findings.append(finding("harmless_infinity", "info", group, message, None))
+        found = _finding(group, names, "harmless_infinity", message, None)
+        findings.append(found.model_copy(update={"severity": "info"}))
+    in_half = {node.name for node in nodes if is_half(node)}
+    for kind, message, structures in _structural_risks(diagnosis):
+        # A structure that has a finding anywhere along it needs no second one.
+        heads = [
+            chain[0]
+            for chain in structures
+            if chain[0].name in in_half and reported.isdisjoint(walk.names(chain))
+        ]
+        findings += (
+            [_finding(heads, names, kind, message, keep_in_fp32(heads[0], "its arithmetic"))] if heads else []
+        )
     return findings
+
+
+def _structural_risks(diagnosis: Diagnosis) -> Iterator[tuple[str, str, list[list[ir.Node]]]]:
+    model, half = diagnosis.original.reference.model, diagnosis.original.reference.half
+
+    def bound(value: ir.Value) -> float:
+        return diagnosis.bounds.bound(value.name or "")
+
+    message = "It rounds a computed value into a length, so on other inputs a length may change."
+    yield "length_change", message, [[node] for node in chains.learned_lengths(model)]
+    message = (
+        f"It turns a count or an index into a float. {half.name} rounds those above {half.exact_up_to:,}."
+    )
+    yield "large_integer", message, unseen.large_integers(model, bound, half.exact_up_to)
+    message = f"Its angle comes from an input, and may grow past what {half.name} has digits for."
+    yield "input_angle", message, unseen.input_angles(model, bound)
+    message = "It updates a loop's state, so its rounding builds up over more steps than the samples took."
+    yield "loop_state", message, unseen.loop_states(model)
+    if half.overflows_in_practice:
+        message = (
+            f"It adds masks, whose sum is infinite in {half.name}. A row that is all masked then gives NaN."
+        )
+        yield "summed_masks", message, unseen.summed_masks(model, half.largest)
+
+
+def _finding(group: list[ir.Node], names: UserNames, kind: str, message: str, remedy: str | None) -> Finding:
+    more = f" The same holds for {count(len(group) - 1, 'more node')}." if len(group) > 1 else ""
+    return at_nodes(group, names, kind, message + more, remedy)
 
 
 def _grouped(nodes: Iterable[ir.Node], selected: Callable[[ir.Node], bool]) -> list[list[ir.Node]]:
@@ -106,12 +121,3 @@ def loses_epsilon(node: ir.Node, program: Program) -> bool:
     if variance is None or variance.const_value is None:
         return True
     return bool(program.exact_constant(variance).min() < half.smallest_normal)
-
-
-def _untested_branches(model: ir.Model, readings: Readings) -> Iterator[ir.Node]:
-    ran = readings.measurement.flops
-    for node in model.graph.all_nodes():
-        skipped = [body for body in walk.bodies(node) if not any(inner in ran for inner in body.all_nodes())]
-        computing = (n for body in skipped for n in body.all_nodes() if n.op_type not in walk.MOVING_OPS)
-        if any(format_of(value) for inner in computing for value in inner.outputs):
-            yield node

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate, pairwise
 from typing import Literal
 
 import onnx_ir as ir
@@ -26,6 +25,7 @@ Kind = Literal[
     "constant_underflow",
     "underflow",
     "nan",
+    "non_finite",
     "cancellation",
     "precision_loss",
     "rounding_flip",
@@ -191,34 +191,19 @@ def _digit_faults(node: ir.Node, readings: Readings, after_flip: set[ir.Node]) -
             yield Suspect(kind, node, value, own.total, measure, [node], walk.feeding_arithmetic([node]))
 
 
-def largest_step(readings: Readings, output: ir.Value) -> Suspect | None:
-    """Where the error grows most on its worst path to an output, for a loss that no single node explains."""
-    path = _worst_path(readings, output)
-    if not path:
+def first_non_finite(readings: Readings, output: ir.Value) -> Suspect | None:
+    """Where an output's NaN or infinity begins, in a model that has it even with nothing rounded."""
+
+    def spoiled_sources(node: ir.Node) -> Iterator[ir.Node]:
+        inner = [value for body in walk.bodies(node) for value in body.outputs]
+        for value in (*walk.activations(node), *inner):
+            measure, source = readings.tensors.get(value), value.producer()
+            if source and (measure.range.infinite if measure else walk.bodies(source)):
+                yield source
+
+    if (last := output.producer()) is None:
         return None
-    # An error that a later node shrinks again did not reach the output.
-    errors = [*accumulate(map(readings.error, path), min), 0.0]
-    steps = [later - earlier if later > earlier else 0.0 for later, earlier in pairwise(errors)]
-    value = path[steps.index(max(steps))]
-    node = value.producer()
-    assert node is not None
-    cure = walk.feeding_arithmetic([node])
-    return Suspect("precision_loss", node, value, readings.error(value), readings.tensors[value], [], cure)
-
-
-def _worst_path(readings: Readings, output: ir.Value) -> list[ir.Value]:
-    """The measured tensors from an output backwards, always by the input with the largest error."""
-    path = []
-    value: ir.Value | None = output
-    while value is not None and (node := value.producer()) is not None:
-        if value in readings.tensors:
-            path.append(value)
-        sources = walk.activations(node) + [v for body in walk.bodies(node) for v in body.outputs]
-        value = max(sources, key=lambda source: _error_through_bodies(readings, source), default=None)
-    return path
-
-
-def _error_through_bodies(readings: Readings, value: ir.Value) -> float:
-    node = value.producer()
-    results = [result for body in walk.bodies(node) for result in body.outputs] if node else []
-    return max((_error_through_bodies(readings, result) for result in results), default=readings.error(value))
+    node = next(node for node in walk.reach([last], spoiled_sources) if not any(spoiled_sources(node)))
+    return Suspect(
+        "non_finite", node, node.outputs[0], math.inf, readings.tensors.get(node.outputs[0]), [], []
+    )

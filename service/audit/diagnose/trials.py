@@ -8,11 +8,12 @@ import onnx_ir as ir
 
 from halfcheck.gpu.measure.paired import Measurement
 from halfcheck.rewrites.structure.chains import only_saturates
-from halfcheck.rewrites.structure.walk import bodies, names, readers
+from halfcheck.rewrites.structure.walk import HEAVY_OPS, bodies, names, readers
 from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.compare.comparison import Expectation
-from halfcheck.service.audit.diagnose.suspects import Readings, Suspect, find_suspects, largest_step
+from halfcheck.service.audit.diagnose.sources import Source, error_sources
+from halfcheck.service.audit.diagnose.suspects import Readings, Suspect, find_suspects, first_non_finite
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.models.conversion import Converted
 from halfcheck.service.audit.report.runs import OutputMetrics
@@ -29,6 +30,8 @@ class Fault:
     harmful: bool = False
     effect: list[OutputMetrics] | None = None
     """The outputs with only this fault present. None if it was not tried."""
+    sources: Sequence[Source] = ()
+    """For an error that is spread over many nodes."""
 
     @property
     def first(self) -> Suspect:
@@ -42,6 +45,8 @@ def diagnose(
     readings = Readings(converted.program, measurement)
     if expectation.compare(converted.program).passed:
         found = list(_harmless_faults(readings, expectation))
+    elif expectation.judge.finite_only and not expectation.compare(converted.program.unrounded()).passed:
+        found = _own_non_finite(readings, expectation)
     else:
         found = _root_causes(converted, readings, expectation, known)
     return _merged([*known, *found], converted.source)
@@ -120,11 +125,23 @@ def _try(group: list[Suspect], readings: Readings, expectation: Expectation) -> 
 
 
 def _spread_out_error(readings: Readings, expectation: Expectation) -> list[Fault]:
+    """No pattern fails alone, so the parts of the graph are ranked by what their rounding adds."""
+    program = readings.program
+    if not (sources := error_sources(program, expectation)):
+        return []
+    worst = sources[0]
+    node = max(worst.nodes, key=lambda node: (node.op_type in HEAVY_OPS, node.op_type != "Cast"))
+    value, error = node.outputs[0], metrics.largest_error(worst.effect.outputs)
+    suspect = Suspect("precision_loss", node, value, error, readings.tensors.get(value), [], [])
+    return [Fault([suspect], expectation.scenario, True, expectation.compare(program).outputs, sources)]
+
+
+def _own_non_finite(readings: Readings, expectation: Expectation) -> list[Fault]:
     outputs = expectation.compare(readings.program).outputs
-    failed = max((output for output in outputs if not output.passed), key=lambda output: output.relative_l2)
-    value = next(value for value in readings.program.model.graph.outputs if value.name == failed.name)
-    suspect = largest_step(readings, value)
-    return [Fault([suspect], expectation.scenario, harmful=True, effect=outputs)] if suspect else []
+    spoiled = {output.name for output in outputs if output.new_non_finite}
+    values = (value for value in readings.program.model.graph.outputs if value.name in spoiled)
+    suspects = filter(None, (first_non_finite(readings, value) for value in values))
+    return [Fault([suspect], expectation.scenario, True, outputs) for suspect in suspects]
 
 
 def _merged(faults: Sequence[Fault], model: ir.Model) -> tuple[Fault, ...]:

@@ -1,53 +1,96 @@
 """Turns a fault into a finding: what happens, with the numbers, and what mends it."""
 
+import shlex
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import Format
+from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.structure import walk
 from halfcheck.rewrites.structure.norms import is_square
 from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.diagnose.sources import Source
 from halfcheck.service.audit.diagnose.suspects import OVERFLOW_KINDS, Suspect
 from halfcheck.service.audit.diagnose.trials import Fault
 from halfcheck.service.audit.models.naming import UserNames
+from halfcheck.service.audit.models.original import Original
+from halfcheck.service.audit.models.presumed import Ruin
 from halfcheck.service.audit.report.figures import count, error, number
-from halfcheck.service.audit.report.findings import Finding, Severity
+from halfcheck.service.audit.report.findings import ErrorSource, Finding, Severity
 from halfcheck.service.audit.report.wording import describe_outputs
 from halfcheck.service.audit.thresholds import RISK_FROM_TOLERANCE_USED
 
 _GUARD_OPS = frozenset({"Add", "Max", "Clip", "Div"})
+_MOST_SOURCES = 8
 _REMEDIES = {
-    "constant_underflow": "Keep this node and the readers of its result in fp32, or use a larger constant.",
     "underflow": "Scale the values up by a power of two first, or keep these nodes in fp32.",
-    "nan": "Keep this node and the arithmetic that feeds it in fp32.",
+    "non_finite": "Guard its input, or audit the fp32 file to see whether that gives the same.",
     "cancellation": "Subtract before the values grow, or keep this node and its inputs in fp32.",
-    "precision_loss": "Keep this node and the arithmetic that feeds it in fp32.",
-    "rounding_flip": "Keep the arithmetic that leads to this node in fp32.",
     "length_change": "Keep everything that computes this length in fp32.",
 }
+_RUINS = {
+    Ruin.GUARD: "Its guard against zero is stored as 0: the converter lost it.",
+    Ruin.MASK: "Its mask value is stored as -inf.",
+    Ruin.LOST: "Its constant is stored as infinity, and the true value is lost.",
+}
+_ASK_FOR_SOURCE = "Audit the fp32 file that this one was made from, or give it with `--reference FP32_MODEL`."
 
 
-def describe(fault: Fault, half: Format, names: UserNames) -> Finding | None:
+def describe(fault: Fault, original: Original) -> Finding | None:
     """None for a harmless fault that leaves no infinity behind: reporting those would be noise."""
-    first = fault.first
-    severity = _severity(fault, half)
+    first, half, names = fault.first, original.reference.half, original.names
+    ruin = original.ruins.get(first.value.name or "")
+    severity = "warning" if ruin is Ruin.LOST and not fault.harmful else _severity(fault, half)
     if severity is None:
         return None
-    overflow = first.kind in OVERFLOW_KINDS
+    overflow = first.kind in OVERFLOW_KINDS and not ruin
     worst = max(fault.suspects, key=lambda suspect: suspect.size) if overflow else first
-    sentences = [_what_happens(first, half), _repeats(fault, worst), _consequence(fault, severity)]
+    sentences = [
+        _RUINS[ruin] if ruin else _sources(fault, names) or _what_happens(first, half),
+        _repeats(fault, worst),
+        _consequence(fault, severity),
+    ]
     return Finding(
-        kind=first.kind,
+        kind="lost_constant" if ruin is Ruin.LOST else first.kind,
         severity=severity,
         node=first.name,
         op_type=names.op_type(first.node),
         message=" ".join(filter(None, sentences)),
-        remedy=None if severity == "info" else remedy(first),
+        remedy=None if severity == "info" else _ASK_FOR_SOURCE if ruin is Ruin.LOST else remedy(first),
         nodes=[suspect.name for suspect in fault.suspects],
         tensor=first.value.name if first.value.is_initializer() else names.tensor(first.value),
         peak=first.size if overflow else first.measure.range.peak if first.measure else None,
         headroom=half.largest / first.size if overflow else None,
         effect=metrics.largest_error(fault.effect) if fault.effect else None,
+        sources=source_records(fault.sources, names),
     )
+
+
+def source_records(sources: Sequence[Source], names: UserNames) -> list[ErrorSource]:
+    return [
+        ErrorSource(
+            nodes=names.in_order(map(origin, s.nodes)),
+            share=s.share,
+            error=metrics.largest_error(s.effect.outputs),
+        )
+        for s in sources[:_MOST_SOURCES]
+        if s.share
+    ]
+
+
+def _sources(fault: Fault, names: UserNames) -> str:
+    def place(nodes: list[str]) -> str:
+        return f"'{nodes[0]}'" + (f" to '{nodes[-1]}'" if nodes[1:] else "")
+
+    shares = [f"{s.share:.0%} from {place(s.nodes)}" for s in source_records(fault.sources, names)[:3]]
+    return f"No one node breaks it, but rounding errors add up: {', '.join(shares)}." if shares else ""
+
+
+def keep_in_fp32(node: ir.Node, also: str = "") -> str:
+    """With the option that does it."""
+    option = f"`--keep-fp32 {shlex.quote(origin(node))}`"
+    return f"Keep this node in fp32 with {option}" + (f", and also {also}." if also else ".")
 
 
 def _severity(fault: Fault, half: Format) -> Severity | None:
@@ -98,8 +141,8 @@ def _what_happens(suspect: Suspect, half: Format) -> str:
             return f"Rounding tips its input over a threshold, which changes {count(int(size), 'result')}."
         case "length_change":
             return f"Rounding changes {count(int(size), 'result')} here, and so the length of later tensors."
-    if not suspect.causes:
-        return f"Nothing overflows, but rounding errors add up. They grow most here, to {error(size)}."
+        case "non_finite":
+            return "It gives NaN or infinity, and does so even with nothing rounded."
     cause = f"Nothing overflows, but {half.name} has too few digits for its input"
     return f"{cause}, which gives a relative error of {error(size)}."
 
@@ -121,8 +164,12 @@ def _consequence(fault: Fault, severity: Severity) -> str:
 
 
 def remedy(suspect: Suspect) -> str:
-    if not suspect.causes:
-        return "Keep the arithmetic that leads here in fp32, and if need be all but the MatMuls and Convs."
+    if suspect.kind in ("nan", "precision_loss", "rounding_flip"):
+        return keep_in_fp32(
+            suspect.node, "the arithmetic that feeds it" if suspect.causes else "the other sources"
+        )
+    if suspect.kind == "constant_underflow":
+        return keep_in_fp32(suspect.node, "the readers of its result")
     if suspect.kind == "constant_overflow":
         if suspect.size > 1e8:
             return "Use a finite mask value that fits, such as -16,000, or keep this node in fp32."
@@ -137,4 +184,4 @@ def overflow_remedy(node: ir.Node) -> str:
         return "Scale an operand down by a power of two, and scale the result back in fp32."
     if node.op_type == "Exp":
         return "Subtract the maximum before the exponential, or keep it and its readers in fp32."
-    return "Keep this node and its readers in fp32, until the values are back in range."
+    return keep_in_fp32(node, "its readers until the values are back in range")

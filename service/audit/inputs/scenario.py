@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-Source = Literal["given", "generated", "variant"]
+Source = Literal["given", "generated", "variant", "searched"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +17,10 @@ class Scenario:
     source: Source = "given"
     description: str = ""
     """How a variant differs from its sample."""
+
+    @property
+    def is_derived(self) -> bool:
+        return self.source in ("variant", "searched")
 
     @property
     def digest(self) -> str:

@@ -1,90 +1,139 @@
-"""Harder versions of a sample: padded, longer, scaled, and with rows of zeros."""
+"""Harder versions of a sample, of the kinds that real use brings."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
+from halfcheck.rewrites.bounds import Domain, InputKind
+from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.inputs.scenario import Scenario
 
 Array = NDArray[Any]
+Arrays = dict[str, Array]
 
-_SCALE = 2
-_LONGER_AT_LEAST = 64
 # Smaller float inputs are settings, such as a temperature, and not data.
 _DATA_FROM_SIZE = 8
 
 
-def variants_of(sample: Scenario, model: ir.Model, seed: int) -> Iterator[Scenario]:
-    """Those that apply to these inputs. The model may still reject one."""
+def variants_of(sample: Scenario, domain: Domain, seed: int) -> Iterator[list[Scenario]]:
+    """Those that apply to these inputs, each with milder ones to try if the model rejects it."""
     arrays = {
-        name: value for name, value in sample.feeds.items() if isinstance(value, np.ndarray) and value.size
+        n: a for n, a in sample.feeds.items() if isinstance(a, np.ndarray) and a.size and n in domain.inputs
     }
-    changes = {
-        "padded": _padded(arrays),
-        "longer": _longer(arrays, model, np.random.default_rng(seed)),
-        "scaled": _scaled(arrays),
-        "zero_rows": _zero_rows(arrays),
+    data = {
+        n: a
+        for n, a in arrays.items()
+        if domain.inputs[n].kind == InputKind.FLOATS and a.size >= _DATA_FROM_SIZE
     }
-    for kind, (description, changed) in changes.items():
-        if changed:
-            yield Scenario(kind, sample.feeds | changed, "variant", description)
 
+    def each(change: Callable[[Array], Array]) -> Arrays:
+        limits = domain.inputs
+        return {
+            n: change(a.astype(np.float64)).clip(limits[n].low, limits[n].high).astype(a.dtype)
+            for n, a in data.items()
+        }
 
-def _is_mask(array: Array) -> bool:
-    return (
-        array.dtype.kind in "biuf"
-        and array.ndim > 1
-        and array.max() == 1
-        and np.isin(array, (0, 1)).all().item()
-    )
+    def padded(where: Callable[[int], tuple[slice, slice]]) -> Arrays:
+        return _padded(arrays, domain, where)
+
+    every, dim, quiet = slice(None), thresholds.DIM_FACTOR, thresholds.QUIET_FACTOR
+    choices = [
+        [
+            (
+                "padded",
+                "the last third of each sequence is padding",
+                padded(lambda n: (every, slice(-(n // 3), n))),
+            )
+        ],
+        [
+            (
+                "left_padded",
+                "the first third of each sequence is padding",
+                padded(lambda n: (every, slice(n // 3))),
+            )
+        ],
+        [("all_padding", "the first sequence is all padding", padded(lambda n: (slice(1), every)))],
+        [
+            ("much_longer", *_longer(arrays, domain, seed, *thresholds.MUCH_LONGER)),
+            ("longer", *_longer(arrays, domain, seed, *thresholds.LONGER)),
+        ],
+        [
+            (
+                "scaled",
+                f"float inputs times {thresholds.LOUD_FACTOR}",
+                each(lambda a: a * thresholds.LOUD_FACTOR),
+            )
+        ],
+        [
+            (
+                "dim",
+                f"float inputs at {dim:.0%} of their height above their minimum",
+                each(lambda a: a.min() + (a - a.min()) * dim),
+            )
+        ],
+        [("quiet", f"float inputs times {quiet}", each(lambda a: a * quiet))],
+        [("zero_rows", "the first row of each float input is zero", each(_first_row_zero))],
+    ]
+    for alternatives in choices:
+        scenarios = [
+            Scenario(kind, sample.feeds | changed, "variant", description)
+            for kind, description, changed in alternatives
+            if not all(np.array_equal(array, arrays[name]) for name, array in changed.items())
+        ]
+        if scenarios:
+            yield scenarios
 
 
 def _is_positions(array: Array, axis: int = -1) -> bool:
     return array.dtype.kind in "iu" and array.ndim > 1 and bool((np.diff(array, axis=axis) == 1).all())
 
 
-def _data(arrays: dict[str, Array]) -> dict[str, Array]:
-    floats = {name: a for name, a in arrays.items() if a.dtype.kind == "f" and a.size >= _DATA_FROM_SIZE}
-    return {name: array for name, array in floats.items() if not _is_mask(array)}
-
-
-def _padded(arrays: dict[str, Array]) -> tuple[str, dict[str, Array]]:
-    masks = {name: a for name, a in arrays.items() if _is_mask(a) and a.shape[-1] > 2 and a[..., 0].all()}
+def _padded(arrays: Arrays, domain: Domain, where: Callable[[int], tuple[slice, slice]]) -> Arrays:
+    """`where` takes the length, and gives the sequences and the positions to pad."""
+    masks = {
+        name: array
+        for name, array in arrays.items()
+        if array.ndim > 1 and max(array.shape[1:]) > 2 and array.max() == 1 and np.isin(array, (0, 1)).all()
+        if domain.inputs[name].low <= 0 and array.reshape(len(array), -1)[:, 0].all()
+    }
     shapes = {mask.shape for mask in masks.values()}
     tokens = {
         n: a for n, a in arrays.items() if a.dtype.kind in "iu" and a.shape in shapes and not _is_positions(a)
     }
     changed = {name: array.copy() for name, array in (masks | tokens).items()}
-    for array in changed.values():
-        array[..., -(array.shape[-1] // 3) :] = 0
-    return "the last third of each sequence is padding", changed
+    for name, array in changed.items():
+        sequences = np.moveaxis(array, max(axis for axis, size in enumerate(array.shape) if size > 2), 1)
+        sequences[where(sequences.shape[1])] = max(0, domain.inputs[name].low)
+    return changed
 
 
-def _longer(
-    arrays: dict[str, Array], model: ir.Model, generator: np.random.Generator
-) -> tuple[str, dict[str, Array]]:
+def _longer(arrays: Arrays, domain: Domain, seed: int, factor: float, at_least: int) -> tuple[str, Arrays]:
     dynamic = [
-        (value.name, axis)
-        for value in model.graph.inputs
-        if value.name in arrays
-        for axis, size in enumerate(value.shape or ())
-        if axis > 0 and not isinstance(size, int)
+        (name, axis, domain.max_dims.get(dim, np.inf))
+        for name in arrays
+        for axis, dim in enumerate(domain.inputs[name].dims or ())
+        if axis > 0 and isinstance(dim, str)
     ]
-    if not dynamic:
+    length = max((arrays[name].shape[axis] for name, axis, _ in dynamic), default=0)
+    growing = [(name, axis, limit) for name, axis, limit in dynamic if arrays[name].shape[axis] == length]
+    if not growing:
         return "", {}
-    length = max(arrays[name].shape[axis] for name, axis in dynamic)
-    longer = max(_LONGER_AT_LEAST, length + length // 4)
-    order = np.concatenate([np.arange(length), generator.integers(length, size=longer - length)])
-    changed: dict[str, Array] = {}
-    for name, axis in dynamic:
+    # An image grows along two axes, and shares the factor between them.
+    names = [name for name, _, _ in growing]
+    wanted = max(at_least, length * factor ** (1 / max(map(names.count, names))))
+    longer = int(min(wanted, *(limit for _, _, limit in growing)))
+    order = np.concatenate(
+        [np.arange(length), np.random.default_rng(seed).integers(length, size=longer - length)]
+    )
+    changed: Arrays = {}
+    for name, axis, _ in growing:
         array = changed.get(name, arrays[name])
-        if array.shape[axis] == length and length > 1 and _is_positions(array, axis):
+        if length > 1 and _is_positions(array, axis):
             steps = np.arange(longer, dtype=array.dtype).reshape(-1, *[1] * (array.ndim - axis - 1))
             changed[name] = array.take([0], axis) + steps
-        elif array.shape[axis] == length:
+        else:
             changed[name] = array.take(order, axis)
     for name, array in arrays.items():
         if array.dtype.kind in "iu" and array.ndim <= 1 and array.max() == length:
@@ -92,15 +141,8 @@ def _longer(
     return f"sequences of {longer} instead of {length}", changed
 
 
-def _scaled(arrays: dict[str, Array]) -> tuple[str, dict[str, Array]]:
-    fitting = {n: a for n, a in _data(arrays).items() if np.abs(a).max() < np.finfo(a.dtype).max / _SCALE}
-    return f"float inputs times {_SCALE}", {name: array * _SCALE for name, array in fitting.items()}
-
-
-def _zero_rows(arrays: dict[str, Array]) -> tuple[str, dict[str, Array]]:
-    changed = {n: a.copy() for n, a in _data(arrays).items() if a.size > a.shape[-1]}
-    for array in changed.values():
-        # The first slice along the first axis that has more than one.
-        axis = next(axis for axis, size in enumerate(array.shape) if size > 1)
-        array[(0,) * (axis + 1)] = 0
-    return "the first row of each float input is zero", changed
+def _first_row_zero(array: Array) -> Array:
+    """The first slice along the first axis that has more than one."""
+    if array.size > array.shape[-1]:
+        array[(0,) * (next(axis for axis, size in enumerate(array.shape) if size > 1) + 1)] = 0
+    return array

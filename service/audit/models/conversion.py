@@ -58,6 +58,8 @@ class Converted:
     """The same graph in fp32."""
     kept_fp32: frozenset[str]
     converter: Converter
+    is_upload: bool = False
+    """The program is the user's own file, and `source` was made from it."""
 
     @property
     def model(self) -> ir.Model:

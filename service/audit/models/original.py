@@ -1,16 +1,18 @@
 """The model under audit: as it was uploaded, as the fp32 reference, and in half precision."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import FP16, Format
 from halfcheck.gpu.simulation.program import Program
-from halfcheck.rewrites.retype import FLOAT, widen
+from halfcheck.rewrites.retype import FLOAT, HALF_TYPES, widen
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit.models.conversion import Converted, Converter
 from halfcheck.service.audit.models.load import LoadedModel
 from halfcheck.service.audit.models.naming import UserNames
+from halfcheck.service.audit.models.presumed import Ruin, presume_constants
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,25 +20,37 @@ class Original:
     upload: ir.Model
     reference: Program
     converted: Converted
-    """The plain conversion, or the upload itself if that is in half precision."""
+    """The plain conversion, or the upload itself if that is in low precision."""
     names: UserNames
-
-    @property
-    def arrived_in_fp32(self) -> bool:
-        return self.reference.model is self.upload
+    arrived_in_fp32: bool
+    ruins: Mapping[str, Ruin]
+    """The constants whose values the reference has to presume."""
 
     def refused_nodes(self) -> list[ir.Node]:
         return self.converted.program.schedule.refused_nodes()
 
 
 def original_of(loaded: LoadedModel, half: Format, seed: int) -> Original:
-    upload = loaded.model
+    upload, stored_in_fp32 = loaded.model, loaded.info.stored_precision == "fp32"
     converter = Converter.for_upload(upload, half, seed)
-    if loaded.info.stored_precision == "fp32":
-        converted = converter.convert(upload)
+    ruins = {} if stored_in_fp32 else presume_constants(upload)
+    source = upload if stored_in_fp32 else widen(upload)
+    arrived_in_fp32 = stored_in_fp32 or not (loaded.info.quantised or _has_half_activations(upload))
+    if arrived_in_fp32:
+        converted = converter.convert(source)
     else:
         in_fp32 = walk.names(n for n in upload.graph.all_nodes() if any(v.dtype == FLOAT for v in n.outputs))
-        converted = Converted(converter.program(upload), widen(upload), frozenset(in_fp32), converter)
+        converted = Converted(
+            converter.program(upload), source, frozenset(in_fp32), converter, is_upload=True
+        )
         if half is not FP16:
-            converted = converter.with_fp32_ports().convert(converted.source, in_fp32)
-    return Original(upload, converter.program(converted.source).unrounded(), converted, UserNames(upload))
+            converted = converter.with_fp32_ports().convert(source, in_fp32)
+    reference = converter.program(source).unrounded()
+    return Original(upload, reference, converted, UserNames(upload), arrived_in_fp32, ruins)
+
+
+def _has_half_activations(model: ir.Model) -> bool:
+    """A model that only stores some weights in half precision still has its conversion before it."""
+    nodes = model.graph.all_nodes()
+    results = (v for n in nodes if n.op_type not in walk.MOVING_OPS or walk.activations(n) for v in n.outputs)
+    return any(value.dtype in HALF_TYPES for value in (*model.graph.inputs, *model.graph.outputs, *results))

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from halfcheck.rewrites.chunk import chunk
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.rescale import rescale
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit.models.conversion import Converted
 from halfcheck.service.audit.repair.plan import Plan
+from halfcheck.service.audit.repair.problem import Problem
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,14 +19,19 @@ class Candidate:
     converted: Converted
 
 
-def build(plan: Plan, rewritten: ir.Model, original: Converted) -> Candidate:
+def build(plan: Plan, rewritten: ir.Model, problem: Problem) -> Candidate:
     """`rewritten` is the fp32 graph with the plan's rules applied. It is left as it is."""
     kept = {remedy.node for remedy in plan.kept_fp32}
-    if rewritten is original.source and not plan.rescales and kept == original.kept_fp32:
+    original, converter = problem.original, problem.orders.converter
+    same_graph = rewritten is original.source and converter is original.converter and not original.is_upload
+    reshapes = plan.rescales or plan.chunks
+    if same_graph and not reshapes and kept == original.kept_fp32:
         return Candidate(plan, original)
-    if plan.rescales:
+    if reshapes:
         rewritten = rewritten.clone()
         nodes, names = {node.name: node for node in rewritten.graph.all_nodes()}, Names(rewritten)
         for remedy in plan.rescales:
             kept |= walk.names(rescale(nodes[remedy.node], remedy.exponents, names))
-    return Candidate(plan, original.converter.convert(rewritten, kept))
+        for split in plan.chunks:
+            chunk(nodes[split.node], split.length, names, rewritten.opset_imports[""])
+    return Candidate(plan, converter.convert(rewritten, kept))

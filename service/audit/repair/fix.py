@@ -1,85 +1,155 @@
 """From a diagnosis to a verified file."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+import onnx_ir as ir
+
+from halfcheck.rewrites.bounds import Analysis
 from halfcheck.rewrites.provenance import origin
-from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit.devices.selection import Targets
-from halfcheck.service.audit.diagnose.examine import Diagnosis, Examination
+from halfcheck.service.audit.devices.trial import Trial
+from halfcheck.service.audit.diagnose.examine import Diagnosis, Examination, with_breaking_input
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.options import AuditOptions, Progress, named_rules
 from halfcheck.service.audit.repair import files
-from halfcheck.service.audit.repair.build import Candidate
-from halfcheck.service.audit.repair.plan import Plan
-from halfcheck.service.audit.repair.planner import Problem
+from halfcheck.service.audit.repair.accuracy import Budget
+from halfcheck.service.audit.repair.build import Candidate, build
+from halfcheck.service.audit.repair.cost import Costs
+from halfcheck.service.audit.repair.plan import Risk
+from halfcheck.service.audit.repair.planner import ordered_regions, remedies
+from halfcheck.service.audit.repair.problem import Orders, Problem
 from halfcheck.service.audit.repair.rules import apply_named
-from halfcheck.service.audit.repair.search import search
+from halfcheck.service.audit.repair.search import Found, search
 from halfcheck.service.audit.repair.verify import Verification, verify
-from halfcheck.service.audit.report.findings import Finding
 
 
 @dataclass(frozen=True)
 class Fix:
-    candidate: Candidate
+    found: Found
     verification: Verification
     written: bool
-    held_out: Sequence[Scenario]
+    diagnosis: Diagnosis
+    """With any input that was found to break a candidate among its variants."""
+    held_out: Sequence[Scenario] = ()
     """The samples that its plan never saw."""
-    device_findings: tuple[Finding, ...] = ()
-    """What the devices get wrong, in the original or in a candidate."""
     notes: tuple[str, ...] = ()
+
+    @property
+    def candidate(self) -> Candidate:
+        return self.found.candidate
 
 
 @dataclass(frozen=True)
 class Repair:
     diagnosis: Diagnosis
+    trial: Trial
+    orders: Orders
     targets: Targets
     options: AuditOptions
     progress: Progress
 
-    def run(self, device_findings: tuple[Finding, ...], *, original_holds: bool) -> Fix:
-        rewrites, diagnosis = self.options.rewrites, self.diagnosis
-        unchanged = Candidate(Plan(), diagnosis.original.converted)
+    def run(self) -> Fix:
+        rewrites = self.options.rewrites
         if rewrites != "auto":
-            candidate = unchanged if rewrites == "none" else self._with_rules(rewrites)
-            return replace(self._deliver(candidate, ()), device_findings=device_findings)
-        fix = self._planned(diagnosis.planning, device_findings)
-        if fix.held_out and not fix.verification.passed:
+            return self.deliver(self._with_rules([] if rewrites == "none" else rewrites))
+        fix = self._planned(self.diagnosis.planning)
+        if fix.held_out and not fix.verification.passed and fix.found.holds:
             note = "A plan that left some samples out did not hold, so the final plan used them all."
-            fix = replace(self._planned(diagnosis.samples, fix.device_findings), notes=(note,))
-        if original_holds and not fix.verification.passed:
-            return replace(self._deliver(unchanged, ()), notes=fix.notes)
+            fix = replace(self._planned(self.diagnosis.samples), notes=(note,))
+        if self.trial.holds and not fix.verification.passed:
+            fix = replace(self.deliver(self._with_rules([])), notes=fix.notes)
+        if time.monotonic() > self._budget.deadline:
+            note = f"The search used up its {self.options.budget} s, so its best repair until then was kept."
+            fix = replace(fix, notes=(*fix.notes, note))
         return fix
 
-    def _with_rules(self, rules: list[str]) -> Candidate:
-        """Exactly these rules, and then the plain conversion."""
-        original, sample = self.diagnosis.original.converted, self.diagnosis.samples.scenarios[0]
-        plan, model = apply_named(original, named_rules(rules), sample)
-        kept = walk.names(node for node in model.graph.all_nodes() if origin(node) in original.kept_fp32)
-        return Candidate(plan, original.converter.convert(model, kept))
+    def deliver(
+        self, found: Found, held_out: Sequence[Scenario] = (), diagnosis: Diagnosis | None = None
+    ) -> Fix:
+        """Verify and write. A model of named rules is written whether or not it holds."""
+        self.progress("Verifying the fixed model", 0.8)
+        diagnosis, output, converted = (
+            diagnosis or self.diagnosis,
+            self.options.fixed,
+            found.candidate.converted,
+        )
+        with files.draft_of(converted.model, output, diagnosis.samples.expectations[0]) as draft:
+            verification = verify(draft, converted, diagnosis, self.trial, held_out, self.targets)
+            wanted = verification.passed or isinstance(self.options.rewrites, list)
+            if output and wanted:
+                files.publish(draft, output)
+        proof = self._proof(found) if verification.passed else None
+        return Fix(replace(found, proof=proof), verification, bool(output and wanted), diagnosis, held_out)
 
-    def _planned(self, seen: Examination, device_findings: tuple[Finding, ...]) -> Fix:
-        diagnosis, variants = self.diagnosis, self.diagnosis.variants
-        problem = Problem(
+    @cached_property
+    def _budget(self) -> Budget:
+        total = self.options.budget
+
+        def report(left: float) -> None:
+            self.progress(
+                f"Searching for a more accurate repair, for at most {left:.0f} s more",
+                0.8 - 0.2 * left / total,
+            )
+
+        return Budget(time.monotonic() + total, report)
+
+    def _proof(self, found: Found) -> Analysis:
+        converted, diagnosis = found.candidate.converted, self.diagnosis
+        known = diagnosis.proof if converted is diagnosis.original.converted else None
+        return found.proof or known or diagnosis.scope.analyse(converted.model)
+
+    def _with_rules(self, rules: list[str]) -> Found:
+        """Exactly these rules, and then the plain conversion."""
+        problem = self._problem(self.diagnosis, self.diagnosis.samples)
+        plan, model = apply_named(self.orders, named_rules(rules), problem.samples[0].scenario)
+        kept: dict[ir.Node, Risk] = {
+            n: Risk.AS_UPLOADED for n in model.graph.all_nodes() if origin(n) in problem.original.kept_fp32
+        }
+        kept |= {node: region.risk for region in ordered_regions(problem, model) for node in region.nodes}
+        candidate = build(replace(plan, kept_fp32=remedies(model, kept)), model, problem)
+        listed = tuple(remedy for remedy in candidate.plan.kept_fp32 if remedy.risk is not Risk.AS_UPLOADED)
+        return Found(Candidate(replace(plan, kept_fp32=listed), candidate.converted), holds=False)
+
+    def _planned(self, seen: Examination) -> Fix:
+        diagnosis, costs = self.diagnosis, costs_of(self.diagnosis)
+        found = search(self._problem(diagnosis, seen), self.targets.required, costs, self._budget)
+        converted = found.candidate.converted
+        if found.holds:
+            found = replace(found, proof=self._proof(found))
+        # The original has had its own search.
+        is_open = (
+            found.proof
+            and found.proof.gaps
+            and not (converted is diagnosis.original.converted and diagnosis.proof)
+        )
+        if (
+            is_open
+            and not self._budget.is_spent()
+            and (broken := with_breaking_input(diagnosis, converted.program))
+        ):
+            diagnosis = broken
+            again = search(self._problem(diagnosis, seen), self.targets.required, costs, self._budget)
+            found = again if again.holds else found
+        return self.deliver(found, diagnosis.samples.scenarios[len(seen.expectations) :], diagnosis)
+
+    def _problem(self, diagnosis: Diagnosis, seen: Examination) -> Problem:
+        variants = diagnosis.variants
+        return Problem(
             diagnosis.original.converted,
+            self.orders,
+            diagnosis.scope,
             seen.expectations,
             variants.expectations,
             [*seen.faults, *variants.faults],
             seen.ranges.join(variants.ranges),
+            diagnosis.bounds,
             seen.flops,
         )
-        found = search(problem, self.targets.required, device_findings)
-        held_out = diagnosis.samples.scenarios[len(seen.expectations) :]
-        return replace(self._deliver(found.candidate, held_out), device_findings=found.device_findings)
 
-    def _deliver(self, candidate: Candidate, held_out: Sequence[Scenario]) -> Fix:
-        """A model of named rules is written whether or not it holds."""
-        self.progress("Verifying the fixed model", 0.72)
-        output, samples = self.options.fixed, self.diagnosis.samples
-        with files.draft_of(candidate.converted.model, output, samples.expectations[0]) as draft:
-            verification = verify(draft, candidate.converted, self.diagnosis, held_out, self.targets)
-            wanted = verification.passed or isinstance(self.options.rewrites, list)
-            if output and wanted:
-                files.publish(draft, output)
-        return Fix(candidate, verification, bool(output and wanted), held_out)
+
+def costs_of(diagnosis: Diagnosis) -> Costs:
+    samples = diagnosis.samples
+    return Costs({name: size.count for name, size in samples.ranges.sizes.items()}, samples.flops)

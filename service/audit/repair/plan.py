@@ -4,33 +4,68 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 
-from halfcheck.rewrites.rule import Rule
+from halfcheck.rewrites.rule import Purpose, Rule
+from halfcheck.rewrites.rules import chunk_sum
 from halfcheck.service.audit.report.repair import Rewrite
-from halfcheck.service.audit.thresholds import LEAST_HEADROOM
 
 
 class Risk(Enum):
-    """Why nodes stay in fp32."""
+    """Why nodes stay in fp32: what that protects against, and the reason."""
 
-    NORM = "A norm squares its input, so ordinary activations overflow it, and its epsilon can vanish."
-    EXPONENTIAL = "An unbounded exponential overflows from an input of 11."
-    INDEX = "This arithmetic ends in an index or a size, where one rounding gives another result."
-    LENGTH = "This computes a length, where one rounding changes the shape of the output."
-    ANGLE = (
-        "This arithmetic ends in a sine or cosine, which needs more digits than fp16 has for large angles."
+    NORM = (
+        "overflow in a norm",
+        "A norm squares its input, so ordinary activations overflow it, and its epsilon can vanish.",
     )
-    STREAM = "Nothing bounds a residual stream, and other inputs can make it far larger than the samples did."
-    RANGE = f"These values come within {LEAST_HEADROOM:g}x of overflow, or pass it."
-    GUARD = "An epsilon here vanishes in fp16."
-    UNDERFLOW = "These values are too small for fp16."
-    NAN = "Rounding here leads to NaN or infinity."
-    CANCELLATION = "These feed a subtraction of nearly equal values."
-    DIGITS = "These need more digits than fp16 has."
-    ROUNDING = "Smaller fp32 regions did not hold the tolerance."
-    DEVICE = "A target device computes these wrongly in fp16."
-    AS_UPLOADED = "The uploaded model has these in fp32."
-    CONTROL_FLOW = "Its body has nodes in fp32, and their values pass through it."
-    BRIDGE = "These only carry values between fp32 nodes; in fp16 they would round them on the way."
+    EXPONENTIAL = "overflow in an exponential", "An unbounded exponential overflows from an input of 11."
+    INDEX = (
+        "a changed index",
+        "This arithmetic ends in an index or a size, where one rounding gives another result.",
+    )
+    LENGTH = "a changed length", "This computes a length, where one rounding changes the shape of the output."
+    ANGLE = "a wrong angle", "This arithmetic ends in a sine or cosine, and a large angle needs more digits."
+    INTEGER = (
+        "a rounded count or id",
+        "This works on a count or an index that may be too large to hold exactly.",
+    )
+    LOOP_STATE = (
+        "error that builds up in a loop",
+        "This updates a loop's state, where each step's rounding adds to the last.",
+    )
+    STREAM = (
+        "overflow of a residual stream",
+        "Nothing bounds a residual stream, and other inputs can make it far larger than the samples did.",
+    )
+    RANGE = "overflow", "These values can overflow, or come too near it."
+    UNPROVED = "an infinity or NaN on other inputs", "The proof does not hold with these in {half}."
+    GUARD = "a division by zero", "An epsilon here vanishes in {half}."
+    UNDERFLOW = "underflow", "These values are too small for {half}."
+    NAN = "NaN", "Rounding here leads to NaN or infinity."
+    CANCELLATION = "cancellation", "These feed a subtraction of nearly equal values."
+    DIGITS = "lost digits", "These need more digits than {half} has."
+    ROUNDING = (
+        "rounding error",
+        "Their rounding was measured to add most to the outputs' error, for their cost.",
+    )
+    DEVICE = "a device's arithmetic", "A target device computes these wrongly in {half}."
+    ORDERED = None, "They were asked to stay in fp32."
+    NO_TYPE = None, "Their ops do not take {half} in this opset. `--opset 22` converts most of them."
+    AS_UPLOADED = None, "The uploaded model has these in fp32."
+    CONTROL_FLOW = (
+        "rounding between fp32 nodes",
+        "Its body has nodes in fp32, and their values pass through it.",
+    )
+    BRIDGE = "rounding between fp32 nodes", "These only carry values between fp32 nodes."
+
+
+_PROTECTS = {
+    Purpose.ACCURACY: "overflow or lost digits at these nodes",
+    Purpose.NORM_RANGE: "overflow in a norm",
+    Purpose.FUSION: "overflow in a norm",
+    Purpose.HALF_SUMS: "error that builds up in a long sum",
+    Purpose.MASK: "NaN from an infinite mask",
+    Purpose.ANGLE: "a wrong angle",
+    Purpose.PLACEMENT: "a fallback to the CPU",
+}
 
 
 @dataclass(frozen=True)
@@ -66,10 +101,21 @@ class Rescale:
     @property
     def reason(self) -> str:
         left, right = self.exponents
-        why = "writes to a residual stream" if self.writes_to_stream else "has values outside fp16's range"
+        why = (
+            "writes to a residual stream" if self.writes_to_stream else "can have values outside fp16's range"
+        )
         if left + right:
             return f"It {why}, so it runs in fp16 scaled by 2^{left + right}, and is scaled back in fp32."
         return f"It {why}, so it runs in fp16 with its operands scaled by 2^{left} and 2^{right}."
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A MatMul or Conv whose sum is split into parts of `length` terms, which are added in fp32."""
+
+    node: str
+    origin: str
+    length: int
 
 
 @dataclass(frozen=True)
@@ -87,25 +133,55 @@ class Plan:
     rescales: tuple[Rescale, ...] = ()
     kept_fp32: tuple[KeepFp32, ...] = ()
     refused: tuple[RuleSite, ...] = ()
+    chunks: tuple[Chunk, ...] = ()
 
     @property
     def replaced(self) -> dict[str, Rule]:
         """The rule that took the place of each original node."""
         return {name: site.rule for site in self.rules for name in site.replaces}
 
-    def records(self) -> list[Rewrite]:
+    def changed_nodes(self) -> dict[str, set[str]]:
+        """The user's nodes, by the name that `records` gives their rule or remedy."""
+        changed = {
+            "rescale": {each.origin for each in self.rescales},
+            "keep_fp32": {each.origin for each in self.kept_fp32},
+        }
+        changed[chunk_sum.RULE.name] = {each.origin for each in self.chunks}
+        for site in self.rules:
+            changed.setdefault(site.rule.name, set()).update(site.replaces)
+        return changed
+
+    def records(self, half: str) -> list[Rewrite]:
         """One for all the nodes that share an outcome, the kept ones first."""
         alike: dict[tuple[str, str, str], list[Rewrite]] = {}
-        for record in self._record_per_node():
+        for record in self._record_per_node(half):
             alike.setdefault((record.rule, record.status, record.reason), []).append(record)
         return [_joined(records) for records in alike.values()]
 
-    def _record_per_node(self) -> Iterator[Rewrite]:
+    def _record_per_node(self, half: str) -> Iterator[Rewrite]:
         yield from (_rule_record(site, kept=True) for site in self.rules)
         for rescale in self.rescales:
-            yield Rewrite(rule="rescale", nodes=[rescale.origin], status="kept", reason=rescale.reason)
+            yield Rewrite(
+                rule="rescale",
+                nodes=[rescale.origin],
+                status="kept",
+                reason=rescale.reason,
+                protects="overflow" if sum(rescale.exponents) < 0 else "underflow",
+            )
+        for chunk in self.chunks:
+            reason = (
+                f"A target sums in {half}, so this sum is split into parts of {chunk.length}, added in fp32."
+            )
+            yield _rule_record(RuleSite(chunk_sum.RULE, chunk.origin, reason), kept=True)
         for kept in self.kept_fp32:
-            yield Rewrite(rule="keep_fp32", nodes=[kept.origin], status="kept", reason=kept.risk.value)
+            protects, reason = kept.risk.value
+            yield Rewrite(
+                rule="keep_fp32",
+                nodes=[kept.origin],
+                status="kept",
+                reason=reason.format(half=half),
+                protects=protects,
+            )
         yield from (_rule_record(site, kept=False) for site in self.refused)
 
 
@@ -119,6 +195,7 @@ def _rule_record(site: RuleSite, *, kept: bool) -> Rewrite:
         error_before=site.gain.before if site.gain else None,
         error_after=site.gain.after if site.gain else None,
         warnings=list(site.warnings),
+        protects=_PROTECTS[site.rule.purpose] if kept else None,
     )
 
 

@@ -6,16 +6,15 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import Format
-from halfcheck.gpu.measure.ranges import Ranges
 from halfcheck.rewrites.builder import RULE_KEY
 from halfcheck.rewrites.registry import RULES
 from halfcheck.rewrites.rule import Purpose
-from halfcheck.rewrites.structure import chains, walk
+from halfcheck.rewrites.structure import chains, unseen, walk
 from halfcheck.rewrites.structure.norms import norm_statistics
 from halfcheck.rewrites.structure.streams import Stream, residual_streams
 from halfcheck.service.audit.repair.plan import Rescale, Risk
-from halfcheck.service.audit.thresholds import LEAST_HEADROOM, STREAM_HEADROOM
+from halfcheck.service.audit.repair.reach import Reach
+from halfcheck.service.audit.thresholds import STREAM_HEADROOM
 
 
 @dataclass(frozen=True)
@@ -36,37 +35,44 @@ def by_node(regions: Iterable[Region]) -> dict[ir.Node, list[Region]]:
     return found
 
 
-def out_of_range(value: ir.Value, ranges: Ranges, half: Format) -> bool:
-    """A constant never changes, so it needs no headroom."""
-    limit = half.largest if value.const_value is not None else half.largest / LEAST_HEADROOM
-    return ranges.peak(value) > limit
-
-
-def large_streams(model: ir.Model, ranges: Ranges, half: Format, *, every: bool = False) -> list[Stream]:
+def large_streams(model: ir.Model, reach: Reach) -> list[Stream]:
+    if not reach.half.overflows_in_practice:
+        return []
     norm_nodes = {node for norm in norm_statistics(model) for node in norm}
-    return [
-        stream
-        for stream in residual_streams(model, norm_nodes)
-        if every or stream_peak(stream, ranges) * STREAM_HEADROOM > half.largest
-    ]
+    streams = residual_streams(model, norm_nodes)
+    return [stream for stream in streams if stream_peak(stream, reach, STREAM_HEADROOM) > reach.half.largest]
 
 
-def stream_peak(stream: Stream, ranges: Ranges) -> float:
-    return max(ranges.peak(node.outputs[0]) for node in stream.nodes + stream.writers)
+def stream_peak(stream: Stream, reach: Reach, headroom: float) -> float:
+    return max(reach.peak(node.outputs[0], headroom) for node in stream.nodes + stream.writers)
 
 
-def structural_regions(model: ir.Model, ranges: Ranges, streams: list[Stream]) -> Iterator[Region]:
-    """What needs fp32 for its place in the graph, whether or not a sample broke it."""
+def digit_regions(model: ir.Model, reach: Reach) -> Iterator[Region]:
+    """What needs fp32's digits for its place in the graph, whether or not a sample broke it."""
+
+    def seen(value: ir.Value) -> float:
+        return min(reach.observed.peak(value), reach.bound(value))
+
     yield Region(Risk.LENGTH, chains.length_chains(model), replaceable=False)
     yield Region(Risk.INDEX, chains.index_chains(model), replaceable=False)
-    yield Region(Risk.ANGLE, chains.angle_chains(model, ranges.peak), replaceable=False)
+    yield Region(Risk.ANGLE, chains.angle_chains(model, seen), replaceable=False)
+    for risk, found in (
+        (Risk.ANGLE, unseen.input_angles(model, reach.bound)),
+        (Risk.INTEGER, unseen.large_integers(model, reach.bound, reach.half.exact_up_to)),
+        (Risk.LOOP_STATE, unseen.loop_states(model)),
+    ):
+        yield Region(risk, light(node for chain in found for node in chain), replaceable=False)
+
+
+def range_regions(model: ir.Model, reach: Reach, streams: list[Stream]) -> Iterator[Region]:
+    """What needs fp32's range: by its place in the graph, and then by its values."""
     norms = norm_statistics(model)
     in_a_norm = {node for norm in norms for node in norm}
     for stream in streams:
         carriers = walk.reach(
             stream.nodes, lambda n: (r for r in walk.readers(n) if r.op_type in walk.MOVING_OPS)
         )
-        users = _light(reader for node in carriers for reader in walk.readers(node))
+        users = light(reader for node in carriers for reader in walk.readers(node))
         yield Region(
             Risk.STREAM, carriers + [user for user in users if user not in in_a_norm], replaceable=False
         )
@@ -74,8 +80,25 @@ def structural_regions(model: ir.Model, ranges: Ranges, streams: list[Stream]) -
     for norm in norms:
         if not any(map(_already_guarded, norm)):
             yield Region(Risk.NORM, norm, replaceable=on_a_stream.isdisjoint(norm), whole=True)
-    for chain in chains.exponential_chains(model, ranges.peak):
+    for chain in chains.guard_chains(model, reach.half.smallest_normal):
+        if chain[0] not in in_a_norm:
+            yield Region(Risk.GUARD, chain, replaceable=False)
+    for chain in chains.exponential_chains(
+        model, lambda value: min(reach.observed.peak(value), reach.bound(value))
+    ):
         yield Region(Risk.EXPONENTIAL, chain)
+    # Every node that reads or writes too large a value, other than on its way into a flat tail.
+    large = {
+        v for node in model.graph.all_nodes() for v in _floats(node) if reach.exceeds(v) and not _saturates(v)
+    }
+    working = (node for node in model.graph.all_nodes() if node.op_type not in walk.SHAPE_OPS)
+    yield Region(Risk.RANGE, light(node for node in working if not large.isdisjoint(_floats(node))))
+
+
+def _floats(node: ir.Node) -> list[ir.Value]:
+    """An optional output that nothing reads has no values."""
+    results = (value for value in node.outputs if value.uses() or value.is_graph_output())
+    return [*walk.float_inputs(node), *filter(walk.is_float, results)]
 
 
 def _already_guarded(node: ir.Node) -> bool:
@@ -83,23 +106,12 @@ def _already_guarded(node: ir.Node) -> bool:
     return rule is not None and rule.purpose is Purpose.NORM_RANGE
 
 
-def range_region(model: ir.Model, ranges: Ranges, half: Format) -> Region:
-    """Every node that reads or writes a value too large for fp16, other than on its way into a flat tail."""
-    nodes = []
-    for node in model.graph.all_nodes():
-        values = [*walk.float_inputs(node), *filter(walk.is_float, node.outputs)]
-        large = (value for value in values if out_of_range(value, ranges, half))
-        if node.op_type not in walk.SHAPE_OPS and any(not _saturates(value) for value in large):
-            nodes.append(node)
-    return Region(Risk.RANGE, _light(nodes))
-
-
 def _saturates(value: ir.Value) -> bool:
     producer = value.producer()
     return producer is not None and producer.op_type not in walk.HEAVY_OPS and chains.only_saturates(producer)
 
 
-def _light(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+def light(nodes: Iterable[ir.Node]) -> list[ir.Node]:
     return [node for node in nodes if node.op_type not in walk.HEAVY_OPS]
 
 

@@ -6,27 +6,30 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import Format
-from halfcheck.gpu.measure.ranges import Ranges
 from halfcheck.rewrites import driver
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.registry import RULES
 from halfcheck.rewrites.rule import Proposal, Purpose, Refusal, Rule
-from halfcheck.rewrites.structure.walk import names
 from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.inputs.scenario import Scenario
-from halfcheck.service.audit.models.conversion import Converted
 from halfcheck.service.audit.repair.plan import Gain, Plan, Risk, RuleSite
-from halfcheck.service.audit.repair.regions import Region, out_of_range
+from halfcheck.service.audit.repair.problem import Orders, Problem
+from halfcheck.service.audit.repair.reach import Reach
+from halfcheck.service.audit.repair.regions import Region
 from halfcheck.service.audit.repair.sites import measure_sites
 
+_SURE_REASONS = {
+    Purpose.ANGLE: "As a product, this angle can stay in fp32 with no fp32 MatMul.",
+    Purpose.FUSION: "The fused norm keeps its statistics in fp32, in one kernel.",
+}
 
-def apply_named(original: Converted, rules: Sequence[Rule], sample: Scenario) -> tuple[Plan, ir.Model]:
-    model, applied, refused = original.source.clone(), [], []
+
+def apply_named(orders: Orders, rules: Sequence[Rule], sample: Scenario) -> tuple[Plan, ir.Model]:
+    model, applied, refused = orders.source.clone() if rules else orders.source, [], []
     for rule in rules:
         proposals = [outcome for outcome in driver.propose(model, rule) if isinstance(outcome, Proposal)]
         gains = {
-            p.root: gain for p, gain in measure_sites(model, proposals, [sample], original.converter).items()
+            p.root: gain for p, gain in measure_sites(model, proposals, [sample], orders.converter).items()
         }
         outcomes = driver.apply_everywhere(model, rule)
         for outcome in outcomes:
@@ -45,8 +48,7 @@ class Needs:
 
     regions: Mapping[ir.Node, list[Region]]
     """What stays in fp32 unless a rule does better."""
-    ranges: Ranges
-    half: Format
+    reach: Reach
     lower: Mapping[str, str]
     """Nodes to trade for more widely supported ops, with the reason."""
     banned: Mapping[Rule, str]
@@ -57,31 +59,41 @@ class Needs:
         rule = proposal.rule
         if rule in self.banned:
             return self.banned[rule]
+        regions = [region for node in proposal.nodes for region in self.regions.get(node, ())]
+        if any(region.risk is Risk.ORDERED for region in regions):
+            return "These nodes were asked to stay in fp32."
         if rule.purpose is Purpose.PLACEMENT:
             return None if origin(proposal.root) in self.lower else "No target needs this op lowered."
-        if rule.purpose is Purpose.MASK or self._serves_an_angle(proposal):
+        if self.is_sure(proposal) or (rule.purpose is Purpose.MASK and self.reach.half.overflows_in_practice):
             return None
-        regions = [region for node in proposal.nodes for region in self.regions.get(node, ())]
         if not regions:
             return "Nothing here is at risk in fp16."
         if not all(region.replaceable for region in regions):
             return "These nodes stay in fp32 anyway."
-        if out_of_range(proposal.root.outputs[0], self.ranges, self.half):
+        if self.reach.exceeds(proposal.root.outputs[0]):
             return "Its result would still be too near overflow."
         at_risk = (node for region in regions if region.whole for node in region.nodes)
         if not all(node in proposal.nodes or node.op_type == "Cast" for node in at_risk):
             return "It would mend only a part of what is at risk here."
         return None
 
+    def is_sure(self, proposal: Proposal) -> bool:
+        """Whether it is right by its structure, with no need to measure."""
+        risks = {region.risk for node in proposal.nodes for region in self.regions.get(node, ())}
+        return (proposal.rule.purpose, True) in {
+            (Purpose.ANGLE, Risk.ANGLE in risks),
+            (Purpose.FUSION, Risk.NORM in risks),
+        }
+
     def decide(self, proposal: Proposal, gain: Gain | None) -> tuple[bool, str, Gain | None]:
         """Whether to apply it, why, and the measurement that says so."""
         if proposal.rule.purpose is Purpose.PLACEMENT:
             return True, self.lower[origin(proposal.root)], gain
-        if self._serves_an_angle(proposal):
-            return True, "As a product, this angle can stay in fp32 with no fp32 MatMul.", None
+        if self.is_sure(proposal):
+            return True, _SURE_REASONS[proposal.rule.purpose], None
         if gain is None:
             return False, "No sample reaches it, so it could not be measured.", None
-        if gain.after > thresholds.SOUND_SITE_ROUNDOFFS * self.half.roundoff:
+        if gain.after > thresholds.SOUND_SITE_ROUNDOFFS * self.reach.half.roundoff:
             return False, "The rewritten nodes are still inaccurate in fp16.", gain
         if proposal.rule.purpose is Purpose.MASK:
             return True, "It replaces a mask value that is infinite in fp16.", gain
@@ -89,46 +101,55 @@ class Needs:
             return True, "It lowers the error of these nodes in fp16.", gain
         return False, "It does not measurably lower the error.", gain
 
-    def _serves_an_angle(self, proposal: Proposal) -> bool:
-        risks = (region.risk for region in self.regions.get(proposal.root, ()))
-        return proposal.rule.purpose is Purpose.ANGLE and Risk.ANGLE in risks
 
-
-def apply_helpful(original: Converted, needs: Needs, scenarios: Sequence[Scenario]) -> tuple[Plan, ir.Model]:
+def apply_helpful(model: ir.Model, earlier: Plan, needs: Needs, problem: Problem) -> tuple[Plan, ir.Model]:
+    """`model` has the rules of `earlier` applied. A site that was measured then is not measured again."""
+    settled = {(site.rule, site.root) for site in earlier.refused if site.gain}
     wanted, applied, refused = [], [], []
+    # Sums are split where the ranking finds it worth the cost.
     for rule in (rule for rule in RULES.values() if rule.purpose is not Purpose.HALF_SUMS):
-        for outcome in driver.propose(original.source, rule):
+        for outcome in driver.propose(model, rule):
             if isinstance(outcome, Refusal):
                 refused.append(RuleSite(rule, origin(outcome.node), outcome.reason))
             elif objection := needs.objection(outcome):
                 refused.append(RuleSite(rule, origin(outcome.root), objection))
-            else:
+            elif (rule, origin(outcome.root)) not in settled:
                 wanted.append(outcome)
-    gains = measure_sites(original.source, wanted, scenarios, original.converter)
+    measured = [proposal for proposal in wanted if not needs.is_sure(proposal)]
+    gains = measure_sites(
+        model, measured, [each.scenario for each in problem.expectations], problem.orders.converter
+    )
+    chosen = []
     mended_by: dict[ir.Node, Rule] = {}
     for proposal in wanted:
         keep, reason, gain = needs.decide(proposal, gains.get(proposal))
-        if earlier := next(filter(None, map(mended_by.get, proposal.nodes)), None):
-            keep, reason = False, f"{earlier.name} already mends these nodes."
+        if other := next(filter(None, map(mended_by.get, proposal.nodes)), None):
+            keep, reason, gain = False, f"{other.name} already mends these nodes.", None
         if keep:
+            chosen.append(proposal)
             applied.append(_applied(proposal, reason, gain))
             mended_by |= dict.fromkeys(proposal.nodes, proposal.rule)
         else:
             refused.append(RuleSite(proposal.rule, origin(proposal.root), reason, gain=gain))
-    return Plan(tuple(applied), refused=tuple(refused)), _with_rules(original.source, applied)
+    # Later refusals would only be of nodes that the user never wrote.
+    now_applied = {(site.rule, site.root) for site in applied}
+    still = [site for site in earlier.refused if (site.rule, site.root) not in now_applied]
+    return Plan((*earlier.rules, *applied), refused=tuple(still if earlier.rules else refused)), _with_rules(
+        model, chosen
+    )
 
 
 def _applied(proposal: Proposal, reason: str, gain: Gain | None) -> RuleSite:
-    replaces = frozenset(names(proposal.nodes))
+    replaces = frozenset(map(origin, proposal.nodes))
     return RuleSite(proposal.rule, origin(proposal.root), reason, replaces, gain, tuple(proposal.warnings))
 
 
-def _with_rules(model: ir.Model, sites: Sequence[RuleSite]) -> ir.Model:
+def _with_rules(model: ir.Model, chosen: Sequence[Proposal]) -> ir.Model:
     roots: dict[Rule, set[str | None]] = defaultdict(set)
-    for site in sites:
-        roots[site.rule].add(site.root)
-    model = model.clone() if sites else model
-    for rule, chosen in roots.items():
+    for proposal in chosen:
+        roots[proposal.rule].add(proposal.root.name)
+    model = model.clone() if chosen else model
+    for rule, names in roots.items():
         proposals = (p for p in driver.propose(model, rule) if isinstance(p, Proposal))
-        driver.apply(model, [proposal for proposal in proposals if proposal.root.name in chosen])
+        driver.apply(model, [proposal for proposal in proposals if proposal.root.name in names])
     return model

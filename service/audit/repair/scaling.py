@@ -1,4 +1,4 @@
-"""Chooses the powers of two that keep each MatMul and Conv within fp16's range."""
+"""Chooses the powers of two that keep each MatMul and Conv within the range of half precision."""
 
 import math
 from collections.abc import Collection
@@ -6,44 +6,43 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import Format
-from halfcheck.gpu.measure.ranges import Ranges, Size
+from halfcheck.gpu.measure.ranges import Size
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.rescale import can_rescale
 from halfcheck.rewrites.structure.streams import Stream
 from halfcheck.service.audit.repair.plan import Rescale
-from halfcheck.service.audit.repair.regions import out_of_range, stream_peak
-from halfcheck.service.audit.thresholds import (
-    LEAST_HEADROOM,
-    RESCALED_HEADROOM,
-    STREAM_HEADROOM,
-    SUBNORMAL_MARGIN,
-)
+from halfcheck.service.audit.repair.reach import Reach
+from halfcheck.service.audit.repair.regions import stream_peak
+from halfcheck.service.audit.thresholds import LEAST_HEADROOM, STREAM_HEADROOM, SUBNORMAL_MARGIN
 
 
 def choose_rescales(
-    model: ir.Model, ranges: Ranges, half: Format, streams: list[Stream], in_fp32: Collection[ir.Node]
+    model: ir.Model, reach: Reach, streams: list[Stream], in_fp32: Collection[ir.Node]
 ) -> dict[ir.Node, Rescale]:
     """A node whose values are unknown is left as it is: no scale is right for it."""
-    shared = {node: _stream_exponent(stream, ranges, half) for stream in streams for node in stream.writers}
+    # Where each writer has a bound of its own, none needs the scale of the worst.
+    unproved = [] if reach.to_the_proof else streams
+    exponents_of_streams = [(stream, _stream_exponent(stream, reach)) for stream in unproved]
+    shared = {node: exponent for stream, exponent in exponents_of_streams for node in stream.writers}
     rescales = {}
     for node in model.graph.all_nodes():
         if node in in_fp32 or not can_rescale(node):
             continue
-        left, right, *bias = (value for value in node.inputs if value is not None)
-        values = (left, right, node.outputs[0], *bias)
-        if math.isinf(max(map(ranges.peak, values))):
-            continue
-        too_small = any(0 < ranges.size(value).typical < half.smallest_normal for value in values[:3])
-        if shared.get(node) or too_small or any(out_of_range(value, ranges, half) for value in values):
-            result = Size(max(map(ranges.peak, values[2:])), ranges.size(node.outputs[0]).typical)
-            exponents = _split(ranges.size(left), ranges.size(right), result, shared.get(node), half)
-            if any(exponents):
+        values = [
+            value for value in (*node.inputs[:2], node.outputs[0], *node.inputs[2:]) if value is not None
+        ]
+        left, right, result, *bias = sizes = list(map(reach.size, values))
+        too_small = any(0 < size.typical < reach.half.smallest_normal for size in sizes[:3])
+        needed = shared.get(node) or too_small or any(map(reach.exceeds, values))
+        if needed and all(math.isfinite(size.peak) for size in sizes):
+            result = Size(max(size.peak for size in (result, *bias)), result.typical)
+            if any(exponents := _split(left, right, result, shared.get(node), reach.half)):
                 rescales[node] = Rescale(node.name or "", origin(node), exponents, node in shared)
     return rescales
 
 
-def _highest(peak: float, half: Format, headroom: float = RESCALED_HEADROOM) -> float:
-    return math.floor(math.log2(half.largest / headroom / peak)) if 0 < peak < math.inf else math.inf
+def _highest(peak: float, half: Format) -> float:
+    return math.floor(math.log2(half.largest / peak)) if 0 < peak < math.inf else math.inf
 
 
 def _lowest(size: Size, half: Format) -> float:
@@ -59,15 +58,14 @@ def _nearest(wanted: float, size: Size, half: Format) -> int:
     return int(min(max(wanted, _lowest(size, half)), _highest(size.peak, half)))
 
 
-def _stream_exponent(stream: Stream, ranges: Ranges, half: Format) -> int:
+def _stream_exponent(stream: Stream, reach: Reach) -> int:
     """One scale for all writers: any of them may be the one that another input drives hardest."""
-    peak = stream_peak(stream, ranges)
-    quietest = max(
-        (_lowest(ranges.size(node.outputs[0]), half) for node in stream.writers), default=-math.inf
+    half, sizes = reach.half, (reach.size(node.outputs[0]) for node in stream.writers)
+    quietest = max((_lowest(size, half) for size in sizes), default=-math.inf)
+    wanted, needed = (
+        _highest(stream_peak(stream, reach, room), half) for room in (STREAM_HEADROOM, LEAST_HEADROOM)
     )
-    return int(
-        min(0, max(_highest(peak, half, STREAM_HEADROOM), quietest), _highest(peak, half, LEAST_HEADROOM))
-    )
+    return int(min(0, max(wanted, quietest), needed))
 
 
 def _split(left: Size, right: Size, result: Size, wanted: int | None, half: Format) -> tuple[int, int]:

@@ -1,49 +1,53 @@
-"""Raises the effort until a candidate holds in simulation, then answers what the target devices object to."""
+"""Finds a repair: rules, then what a proof needs, then accuracy, then what real devices object to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from halfcheck.gpu.measure.ranges import Ranges, observe_ranges
-from halfcheck.rewrites.registry import RULES
+import onnx_ir as ir
+
+from halfcheck.rewrites.bounds import Analysis, Gap, Reason
+from halfcheck.rewrites.provenance import origin
+from halfcheck.rewrites.rescale import can_rescale
 from halfcheck.rewrites.rule import Purpose, Rule
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit import thresholds
-from halfcheck.service.audit.compare.comparison import Expectation
+from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.devices.faults import device_faults
 from halfcheck.service.audit.devices.runs import fallbacks
 from halfcheck.service.audit.devices.target import Target
-from halfcheck.service.audit.repair import regions
+from halfcheck.service.audit.repair.accuracy import Budget, Point, Shopping
 from halfcheck.service.audit.repair.build import Candidate, build
-from halfcheck.service.audit.repair.plan import Plan, Risk
-from halfcheck.service.audit.repair.planner import Draft, Effort, Problem, complete, regions_at_risk
-from halfcheck.service.audit.repair.rules import Needs, apply_helpful
-from halfcheck.service.audit.repair.shares import half_flop_share
+from halfcheck.service.audit.repair.cost import Costs
+from halfcheck.service.audit.repair.drafting import choose_rules
+from halfcheck.service.audit.repair.plan import Risk
+from halfcheck.service.audit.repair.planner import Draft, complete, draft_of
+from halfcheck.service.audit.repair.problem import Problem
 from halfcheck.service.audit.report.findings import Finding
+from halfcheck.service.audit.report.repair import Tradeoff
 
 
 @dataclass(frozen=True)
 class Found:
     candidate: Candidate
     holds: bool
-    device_findings: tuple[Finding, ...]
-    """What the devices were found to get wrong, in the original or in a candidate."""
+    proof: Analysis | None = None
+    """None if the candidate has changed since it was analysed."""
+    device_findings: tuple[Finding, ...] = ()
+    """What real devices got wrong in the candidates before it."""
+    tradeoffs: tuple[Tradeoff, ...] = ()
 
 
-def search(problem: Problem, targets: Sequence[Target], device_findings: tuple[Finding, ...]) -> Found:
-    on_cpu = fallbacks(targets, problem.original)
+def search(problem: Problem, targets: Sequence[Target], costs: Costs, budget: Budget) -> Found:
+    placed = [target for target in targets if target.is_named]
+    on_cpu = fallbacks(placed, problem.original)
     refused = walk.names(problem.original.program.schedule.refused_nodes())
     lower = dict.fromkeys(on_cpu, "It takes the node off the CPU fallback.")
     lower |= dict.fromkeys(refused, "ONNX Runtime's CPU provider cannot run it as it is.")
-    banned: dict[Rule, str] = {}
-    draft, used_in_fp32 = _draft(problem, lower, banned)
-    if used_in_fp32 > thresholds.INEXACT_RULES_MAY_USE:
-        inexact = (rule for rule in RULES.values() if not rule.exact)
-        banned = dict.fromkeys(inexact, "It is not an identity, and it changes this model's results in fp32.")
-        draft, _ = _draft(problem, lower, banned)
-    found = _climb(problem, draft, targets, device_findings)
+    draft = choose_rules(problem, lower, {})
+    found = _plan(problem, draft, targets, costs, budget)
     # A rule stays only if it leaves no fallback behind, and a lowering only if the tolerance holds too.
-    replaced = {name: rule for name, rule in draft.plan.replaced.items() if targets and name not in refused}
-    left = fallbacks(targets, found.candidate.converted) if replaced else set()
+    replaced = {name: rule for name, rule in draft.plan.replaced.items() if placed and name not in refused}
+    left = fallbacks(placed, found.candidate.converted) if replaced else set()
     dropped: dict[Rule, str] = {}
     for name, rule in replaced.items():
         lowers = rule.purpose is Purpose.PLACEMENT
@@ -51,78 +55,79 @@ def search(problem: Problem, targets: Sequence[Target], device_findings: tuple[F
             dropped[rule] = "The rewritten nodes would run on the CPU instead of the target."
         elif lowers and not found.holds:
             dropped[rule] = "The lowered model misses the tolerance."
-    if not dropped:
-        return found
-    return _climb(problem, _draft(problem, lower, banned | dropped)[0], targets, found.device_findings)
+    return _plan(problem, choose_rules(problem, lower, dropped), targets, costs, budget) if dropped else found
 
 
-def _draft(problem: Problem, lower: Mapping[str, str], banned: Mapping[Rule, str]) -> tuple[Draft, float]:
-    """With the share of the tolerance that its rules use up before anything is rounded."""
-    original, ranges = problem.original, problem.ranges
-    source, half = original.source, original.program.half
-    heavy = (node for node in source.graph.all_nodes() if node.op_type in walk.BILINEAR_OPS)
-    large = [node for node in heavy if regions.out_of_range(node.outputs[0], ranges, half)]
-    streams = regions.large_streams(source, ranges, half)
-    at_risk = regions_at_risk(problem, Draft(Plan(), source, ranges), streams, Effort.TARGETED)
-    needs = Needs(regions.by_node([*at_risk, regions.Region(Risk.RANGE, large)]), ranges, half, lower, banned)
-    plan, model = apply_helpful(original, needs, [each.scenario for each in problem.expectations])
-    if not plan.rules:
-        return Draft(plan, model, ranges), 0.0
-    program, ranges, used = original.converter.program(model).unrounded(), Ranges(), 0.0
-    for expectation in problem.expectations:
-        outputs, seen = observe_ranges(program, expectation.scenario.feeds)
-        ranges, used = ranges.join(seen), max(used, expectation.compare_outputs(outputs).tolerance_used)
-    return Draft(plan, model, ranges), used
-
-
-def _climb(problem: Problem, draft: Draft, targets: Sequence[Target], findings: tuple[Finding, ...]) -> Found:
-    def attempt(effort: Effort) -> Candidate:
-        wrong = {node for finding in findings for node in finding.nodes}
-        return build(complete(problem, draft, effort, wrong), draft.model, problem.original)
-
-    effort, best = Effort.TARGETED, attempt(Effort.TARGETED)
-    for higher, expectations, limit in (
-        (Effort.ALL_STREAMS, problem.expectations, thresholds.PLAN_MAY_USE),
-        (Effort.ALL_BUT_MATMULS, problem.expectations, 1),
-        (Effort.HARMFUL_MATMULS, problem.samples, 1),
-    ):
-        if _exceeds(best, expectations, limit) and _earns_its_place(
-            costlier := attempt(higher), best, problem
-        ):
-            effort, best = higher, costlier
-    if _exceeds(best, problem.samples, 1):
-        return Found(best, False, findings)
-    for _ in range(thresholds.DEVICE_ROUNDS):
-        runs = [target.compare(best.converted.program, problem.samples, "fp16") for target in targets]
-        found = device_faults(runs, best.converted, problem.samples)
-        known = {node for finding in findings for node in finding.nodes}
-        new = [finding for finding in found if not known.issuperset(finding.nodes)]
-        if not new:
-            return Found(best, not found, findings)
-        findings = (*findings, *new)
-        best = attempt(effort)
-    return Found(best, False, findings)
-
-
-def _used(candidate: Candidate, expectations: Sequence[Expectation]) -> float:
-    return max(each.compare(candidate.converted.program).tolerance_used for each in expectations)
-
-
-def _exceeds(candidate: Candidate, expectations: Sequence[Expectation], limit: float) -> bool:
-    """Stops at the first run that does, which spares the others."""
-    return any(_used(candidate, [each]) > limit for each in expectations)
-
-
-def _earns_its_place(costlier: Candidate, cheaper: Candidate, problem: Problem) -> bool:
-    samples, everything = problem.samples, problem.expectations
-    shares = [half_flop_share(each.converted.model, problem.flops) for each in (costlier, cheaper)]
-    if shares[0] < min(shares[1], thresholds.LEAST_HALF_SHARE):
-        return False
-    if _exceeds(cheaper, samples, 1):
-        return not _exceeds(costlier, samples, 1) or _used(costlier, samples) < thresholds.LEAST_GAIN * _used(
-            cheaper, samples
+def _plan(problem: Problem, draft: Draft, targets: Sequence[Target], costs: Costs, budget: Budget) -> Found:
+    shopping, start, proof = _protect(problem, draft, costs, budget)
+    if start.overall > 1 and draft.reach.to_the_proof and start.candidate.plan.rescales:
+        # Scales that fit the bounds can leave small values too few digits.
+        guessing = draft_of(problem, draft.plan, draft.model, replace(draft.reach, to_the_proof=False))
+        if (other := _protect(problem, guessing, costs, budget))[1].beats(start):
+            shopping, start, proof = other
+    best, tried = shopping.improve(start)
+    if best.on_samples > 1:
+        return Found(best.candidate, False, tradeoffs=_front(tried, problem, costs))
+    found = Found(best.candidate, True, proof if best is start else None)
+    measured = [target for target in targets if target.evidence == "measured"]
+    for _ in range(thresholds.DEVICE_ROUNDS if measured else 0):
+        converted = found.candidate.converted
+        runs = [target.compare(converted.program, problem.samples, "fp16") for target in measured]
+        faults = device_faults(runs, converted, problem.samples)
+        known, wrong = (
+            {node for each in group for node in each.nodes} for group in (found.device_findings, faults)
         )
-    if _exceeds(costlier, samples, 1):
-        return False
-    mends = _exceeds(cheaper, everything, 1) and not _exceeds(costlier, everything, 1)
-    return mends or _exceeds(cheaper, everything, _used(costlier, everything) / thresholds.LEAST_GAIN)
+        if wrong <= known:
+            return replace(found, holds=not faults)
+        kept = {node: Risk.DEVICE for node in draft.model.graph.all_nodes() if origin(node) in known | wrong}
+        candidate = replace(shopping, kept={**shopping.kept, **kept}).candidate(best.options)
+        found = Found(candidate, False, None, (*found.device_findings, *faults))
+    return found
+
+
+def _protect(
+    problem: Problem, draft: Draft, costs: Costs, budget: Budget
+) -> tuple[Shopping, Point, Analysis]:
+    """The first candidate, with each gap in its proof closed that can be."""
+    nodes = {node.name or "": node for node in draft.model.graph.all_nodes()}
+    kept: dict[ir.Node, Risk] = {}
+    for rounds_left in reversed(range(thresholds.PROOF_ROUNDS)):
+        candidate = build(complete(problem, draft, kept), draft.model, problem)
+        proof = problem.scope.analyse(candidate.converted.model)
+        closing = [
+            node for gap in proof.gaps for node in _closing(gap, nodes, to_the_proof=draft.reach.to_the_proof)
+        ]
+        if not rounds_left or walk.names(closing) <= candidate.converted.kept_fp32:
+            break
+        kept |= dict.fromkeys(closing, Risk.UNPROVED)
+    shopping = Shopping(problem, draft, kept, costs, budget)
+    return shopping, shopping.point((), candidate), proof
+
+
+def _closing(gap: Gap, nodes: Mapping[str, ir.Node], *, to_the_proof: bool) -> list[ir.Node]:
+    """Where the whole cannot be proved, only a cheap cure for a definite hazard is worth taking."""
+    cure = [nodes[name] for name in gap.fp32_nodes if name in nodes]
+    light = [node for node in cure if node.op_type not in walk.HEAVY_OPS]
+    is_cheap = len(cure) <= thresholds.CHEAP_CURE_NODES and gap.reason is not Reason.OVERFLOW
+    is_possible = all(can_rescale(node) for node in cure if node not in light)
+    return light if (to_the_proof and is_possible) or (is_cheap and cure == light) else []
+
+
+def _front(points: Sequence[Point], problem: Problem, costs: Costs) -> tuple[Tradeoff, ...]:
+    in_fp32, tradeoffs = costs.of_model(problem.orders.source), []
+    for point in points:
+        programs = problem.scope.programs(point.candidate.converted.program)
+        outputs = [output for each in problem.samples for p in programs for output in each.compare(p).outputs]
+        tradeoffs.append(
+            Tradeoff(
+                error=metrics.largest_error(outputs),
+                tolerance=max(output.least_tolerance or 0 for output in outputs),
+                cost_against_fp32=costs.of_model(point.candidate.converted.model) / (in_fp32 or 1),
+                fp16_flop_share=point.half_share,
+            )
+        )
+    front: list[Tradeoff] = []
+    for tradeoff in sorted(tradeoffs, key=lambda each: each.cost_against_fp32):
+        if tradeoff.tolerance < (front[-1].tolerance if front else float("inf")):
+            front.append(tradeoff)
+    return tuple(front)

@@ -9,22 +9,22 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from halfcheck.gpu.interpreter.stand_ins import may_be_random
 from halfcheck.gpu.measure.paired import Measurement
-from halfcheck.gpu.providers.cpu import run_file
-from halfcheck.gpu.runtime import RunError
 from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.compare.comparison import Comparison, Expectation, compare_all, worst_outputs
 from halfcheck.service.audit.devices.runs import describe_run, run_on_devices
+from halfcheck.service.audit.devices.runtime import RuntimeRun, run_in_runtime
 from halfcheck.service.audit.devices.selection import Targets
 from halfcheck.service.audit.devices.target import DeviceRun
+from halfcheck.service.audit.devices.trial import Trial
 from halfcheck.service.audit.diagnose.examine import Diagnosis
 from halfcheck.service.audit.errors import HalfcheckError
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.models.conversion import Converted
 from halfcheck.service.audit.models.load import load_model
-from halfcheck.service.audit.models.original import Original
+from halfcheck.service.audit.models.presumed import Ruin
 from halfcheck.service.audit.repair import files
+from halfcheck.service.audit.report.base import Evidence
 from halfcheck.service.audit.report.figures import count, error
 from halfcheck.service.audit.report.repair import Check
 from halfcheck.service.audit.report.runs import OutputMetrics
@@ -45,11 +45,16 @@ class Verification:
 
     @property
     def passed(self) -> bool:
-        return all(check.passed for check in self.checks)
+        return all(check.passed or check.evidence == "not_run" for check in self.checks)
 
 
 def verify(
-    path: Path, converted: Converted, diagnosis: Diagnosis, held_out: Sequence[Scenario], targets: Targets
+    path: Path,
+    converted: Converted,
+    diagnosis: Diagnosis,
+    trial: Trial,
+    held_out: Sequence[Scenario],
+    targets: Targets,
 ) -> Verification:
     """`path` holds `converted`."""
     original, expectations = diagnosis.original, diagnosis.samples.expectations
@@ -57,7 +62,8 @@ def verify(
     checker = _full_checker(path, original.upload)
     # ONNX Runtime takes as long to load the file as the simulation does, and needs no Python for it.
     with ThreadPoolExecutor(1) as beside:
-        runtime = beside.submit(_plain_runtime, path, original, expectations[0])
+        known = trial.runtime if converted is original.converted else None
+        runtime = beside.submit(lambda: known or run_in_runtime(path, converted, expectations[0]))
         if size > _SIDE_BY_SIDE_UP_TO_BYTES:
             wait([runtime])  # Each holds its own copy of the weights.
         if converted is original.converted:
@@ -72,8 +78,14 @@ def verify(
             measurement = reduce(Measurement.join, measured)
             in_fp32 = compare_all(converted.program.unrounded(), expectations)
         interface, simulated = _simulate_file(path, converted, expectations)
-    on_devices = run_on_devices(targets, converted, expectations)
-    checks = [checker, runtime.result(), interface, *_simulation_checks(simulated, held_out)]
+    is_original = converted is original.converted
+    on_devices = (
+        trial.on_devices
+        if is_original and not targets.runs_any
+        else run_on_devices(targets, converted, expectations, path)
+    )
+    checks = [checker, _runtime_check(runtime.result()), interface, *_simulation_checks(simulated, held_out)]
+    checks += _lost_constants(diagnosis)
     checks += [
         _device_check(run) for run in on_devices if run.precision == "fp16" and run.target in targets.required
     ]
@@ -150,24 +162,34 @@ def _check_without(path: Path, op_types: list[str]) -> None:
     onnx.checker.check_model(relabelled, full_check=True)
 
 
-def _plain_runtime(path: Path, original: Original, expectation: Expectation) -> Check:
-    try:
-        outputs = run_file(path, expectation.scenario.feeds)
-    except RunError as failure:
-        return Check(name="onnxruntime", passed=False, detail=str(failure))
-    where = "It loads and runs in plain ONNX Runtime"
-    if outputs is None or may_be_random(original.names.op_types.values()):
-        return Check(name="onnxruntime", passed=True, detail=f"{where}; its values there were not compared.")
-    return _tolerance(
-        "onnxruntime",
-        expectation.compare_outputs(outputs).outputs,
-        f"{where}. On its CPU provider",
+def _runtime_check(run: RuntimeRun) -> Check:
+    if run.comparison:
+        return _tolerance(
+            "onnxruntime",
+            run.comparison.outputs,
+            "It loads and runs in plain ONNX Runtime. On its CPU provider",
+        )
+    evidence: Evidence = "not_run" if run.unjudged else "measured"
+    return Check(
+        name="onnxruntime", passed=False, detail=run.unjudged or run.refusal or "", evidence=evidence
     )
+
+
+def _lost_constants(diagnosis: Diagnosis) -> list[Check]:
+    harmful = (
+        suspect.value.name or ""
+        for fault in diagnosis.samples.faults
+        if fault.harmful
+        for suspect in fault.suspects
+    )
+    lost = [name for name in harmful if diagnosis.original.ruins.get(name) is Ruin.LOST]
+    detail = "The true values of '{}' are lost, and only the fp32 file has them."
+    return [Check(name="constants", passed=False, detail=detail.format(name)) for name in lost[:1]]
 
 
 def _same_ports(model: ir.Model, converted: Converted) -> Check:
     wanted, graphs = converted.converter.port_types, (model.graph, converted.source.graph)
     written, uploaded = ([*graph.inputs, *graph.outputs] for graph in graphs)
     same = [(v.name, v.dtype) for v in written] == [(v.name, wanted.get(v.name or "")) for v in uploaded]
-    verb = "are the" if same else "differ from the"
-    return Check(name="interface", passed=same, detail=f"Input and output names and types {verb} upload's.")
+    verb = "are as asked" if same else "differ from those asked for"
+    return Check(name="interface", passed=same, detail=f"Input and output names and types {verb}.")

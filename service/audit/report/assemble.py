@@ -6,75 +6,81 @@ from importlib.metadata import version
 
 import numpy as np
 
-from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit import thresholds, verdict
-from halfcheck.service.audit.compare import metrics
-from halfcheck.service.audit.compare.comparison import Comparison, compare_all, worst_outputs
-from halfcheck.service.audit.devices.runs import run_records
-from halfcheck.service.audit.devices.target import DeviceRun
+from halfcheck.service.audit.devices.trial import Trial, all_runs
 from halfcheck.service.audit.diagnose.diagrams import with_diagrams
 from halfcheck.service.audit.diagnose.examine import Diagnosis
-from halfcheck.service.audit.diagnose.findings import output_findings
+from halfcheck.service.audit.diagnose.findings import in_order, output_findings
+from halfcheck.service.audit.diagnose.proofs import proof_of
+from halfcheck.service.audit.diagnose.wording import describe
+from halfcheck.service.audit.inputs.domain import describe_domain
+from halfcheck.service.audit.inputs.gather import Samples
 from halfcheck.service.audit.inputs.scenario import Scenario
-from halfcheck.service.audit.models.conversion import Converted
+from halfcheck.service.audit.models.load import LoadedModel
 from halfcheck.service.audit.options import AuditOptions
-from halfcheck.service.audit.repair import shares
 from halfcheck.service.audit.repair.fix import Fix
-from halfcheck.service.audit.report import ModelInfo, Report, SampleInfo, tables, wording
-from halfcheck.service.audit.report.base import GraphName
-from halfcheck.service.audit.report.findings import Finding
-from halfcheck.service.audit.report.repair import FixedModel
-from halfcheck.service.audit.report.runs import Run
+from halfcheck.service.audit.repair.summary import fixed_model, stress_of, with_applied
+from halfcheck.service.audit.report import Report, SampleInfo, wording
+from halfcheck.service.audit.report.confidence import Doubt
+from halfcheck.service.audit.report.findings import EarlyDiagnosis, Finding
 from halfcheck.service.audit.report.tensors import tensor_table, with_effects
 
-_SEVERITIES = ("error", "warning", "info")
+_FAILS = Doubt(
+    reason="It does not hold on the samples.", remedy="Mend the root causes, or use a verified fixed model."
+)
 
 
-def original_runs(diagnosis: Diagnosis, on_devices: Sequence[DeviceRun]) -> list[Run]:
-    original, expectations = diagnosis.original, diagnosis.samples.expectations
-    in_fp32, simulated = (
-        compare_all(p, expectations) for p in (original.reference, original.converted.program)
+def early_diagnosis(diagnosis: Diagnosis, trial: Trial) -> EarlyDiagnosis:
+    found = [*(describe(fault, diagnosis.original) for fault in diagnosis.samples.faults), *trial.findings]
+    errors = in_order(
+        (finding for finding in found if finding and finding.severity == "error"), diagnosis.original.names
     )
-    return _runs("original", diagnosis, original.converted, in_fp32, simulated, on_devices)
+    summary = wording.summarise(
+        verdict.decide(trial.deciding, None), trial.deciding, trial.runs, errors, None
+    )
+    return EarlyDiagnosis(summary=summary, findings=errors)
 
 
 def assemble(
-    info: ModelInfo,
+    loaded: LoadedModel,
+    samples: Samples,
     options: AuditOptions,
     diagnosis: Diagnosis,
-    runs: list[Run],
+    trial: Trial,
     findings: Sequence[Finding],
-    fix: Fix | None,
-    notes: Sequence[str],
+    fix: Fix,
     duration_s: float,
 ) -> Report:
-    """`runs` are the original's."""
-    original, variants = diagnosis.original, diagnosis.variants
-    names, program = original.names, original.converted.program
-    deciding = verdict.deciding_runs(runs, runs_in_fp32=not original.refused_nodes())
-    stress = list(
-        tables.stress_results("original", compare_all(program, variants.expectations), variants.rejected)
-    )
-    tensors = list(tensor_table("original", original.converted.model, diagnosis.samples.measurement, names))
-    fixed, fixed_stress, rewrites = None, [], []
-    if fix:
-        converted, checked = fix.candidate.converted, fix.verification
-        fixed = _fixed_model(fix, diagnosis)
-        runs = runs + _runs(
-            "rewritten", diagnosis, converted, checked.in_fp32, checked.simulated, checked.on_devices
-        )
-        fixed_stress = list(
-            tables.stress_results("rewritten", compare_all(converted.program, variants.expectations))
-        )
-        tensors += tensor_table("rewritten", converted.model, checked.measurement, names)
-        rewrites = with_effects(fix.candidate.plan.records(), tensors, original.reference.model)
-    found = [
-        *findings,
-        *output_findings(original, deciding, fixed_stress if fixed and fixed.verified else []),
+    original, scope = diagnosis.original, diagnosis.scope
+    names, runs, deciding = original.names, list(trial.runs), trial.deciding
+    infos = [_sample_info(sample, fix.held_out) for sample in diagnosis.samples.scenarios]
+    shared_doubts = list(verdict.doubts_of_evidence(infos, samples.skipped, findings))
+    # One that fails on a sample has nothing more to show on a variant.
+    stress = stress_of("original", original.converted, diagnosis) if trial.holds else []
+    remedy = "Use the fixed model if it holds on them, and judge that one with `--gate fixed`."
+    doubts = [
+        *([] if trial.holds else [_FAILS]),
+        *shared_doubts,
+        *verdict.doubts_of_runs(runs, stress, remedy),
     ]
-    found.sort(key=lambda finding: (_SEVERITIES.index(finding.severity), names.position(finding.node)))
-    outcome = verdict.decide(deciding, fixed)
-    samples = [_sample_info(sample, fix.held_out if fix else ()) for sample in diagnosis.samples.scenarios]
+    proof = proof_of(diagnosis.proof, scope, names) if diagnosis.proof else None
+    tensors = list(
+        tensor_table(
+            "original", original.converted.model, diagnosis.samples.measurement, names, diagnosis.bounds
+        )
+    )
+    converted, checked = fix.candidate.converted, fix.verification
+    fixed_runs = all_runs(
+        "rewritten", diagnosis, converted, checked.in_fp32, checked.simulated, checked.on_devices
+    )
+    fixed_stress = stress_of("rewritten", converted, fix.diagnosis) if checked.passed else []
+    fixed = fixed_model(fix, fixed_runs, fixed_stress, shared_doubts)
+    runs += fixed_runs
+    tensors += tensor_table("rewritten", converted.model, checked.measurement, names, fix.found.proof)
+    rewrites = with_effects(fix.candidate.plan.records(options.precision), tensors, original.reference.model)
+    findings = with_applied(findings, fix.candidate.plan)
+    found = in_order([*findings, *output_findings(diagnosis, deciding, fixed_stress)], names)
+    outcome, self_compared = verdict.decide(deciding, fixed), not original.arrived_in_fp32
     return Report(
         halfcheck_version=version("halfcheck"),
         created_at=datetime.now(UTC),
@@ -85,56 +91,27 @@ def assemble(
         summary=wording.summarise(
             outcome, deciding, runs, found, None if options.rewrites == "none" else fixed
         ),
-        basis=wording.basis(samples, deciding, stress + fixed_stress),
+        basis=wording.basis(infos, deciding, stress + fixed_stress, self_compared=self_compared),
+        confidence=verdict.confidence(doubts, proof),
+        doubts=doubts,
+        proof=proof,
+        domain=describe_domain(scope.domain).split("; "),
+        self_compared=self_compared,
         precision=options.precision,
         tolerance=options.tolerance,
         worst_row_factor=thresholds.WORST_ROW_FACTOR,
         error=max(run.error or 0.0 for run in deciding),
-        model=info,
-        samples=samples,
-        findings=with_diagrams(found, original, fix.candidate.converted.model if fix else None),
+        model=loaded.info,
+        samples=infos,
+        findings=with_diagrams(found, original, converted.model),
         rewrites=rewrites,
         rules=options.rewrites,
         runs=runs,
         stress=stress + fixed_stress,
         fixed=fixed,
+        tradeoffs=list(fix.found.tradeoffs),
         tensors=tensors,
-        notes=[*notes, *(fix.notes if fix else ())],
-    )
-
-
-def _runs(
-    graph: GraphName,
-    diagnosis: Diagnosis,
-    converted: Converted,
-    in_fp32: Sequence[Comparison],
-    simulated: Sequence[Comparison],
-    on_devices: Sequence[DeviceRun],
-) -> list[Run]:
-    original = diagnosis.original
-    return [
-        tables.cpu_run(
-            graph, converted.source, in_fp32, original.names, walk.names(original.refused_nodes())
-        ),
-        tables.simulated_run(graph, converted.program.half.name, simulated),
-        *run_records(graph, on_devices, original.names, diagnosis.samples.scenarios[0].feeds),
-    ]
-
-
-def _fixed_model(fix: Fix, diagnosis: Diagnosis) -> FixedModel:
-    model, verification = fix.candidate.converted.model, fix.verification
-    matmuls = shares.matmuls(model)
-    return FixedModel(
-        verified=verification.passed,
-        written=fix.written,
-        checks=verification.checks,
-        error=metrics.largest_error(worst_outputs(verification.simulated)),
-        fp16_flop_share=shares.half_flop_share(model, diagnosis.samples.flops),
-        fp16_weight_share=shares.half_weight_share(model),
-        matmul_count=len(matmuls),
-        fp16_matmul_count=sum(map(shares.in_half, matmuls)),
-        fp32_nodes=shares.fp32_nodes(model),
-        size_bytes=verification.size_bytes,
+        notes=[*loaded.notes, *samples.notes, *fix.notes],
     )
 
 

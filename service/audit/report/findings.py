@@ -62,6 +62,13 @@ class Finding(Record):
     after: list[DiagramNode] = []
 
 
+class EarlyDiagnosis(Record):
+    """What is known of the original before the repair starts."""
+
+    summary: str
+    findings: list[Finding]
+
+
 class TensorStats(Record):
     """One float tensor, over all samples. Ranges are those of the fp32 run."""
 

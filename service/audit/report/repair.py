@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from halfcheck.service.audit.report.base import Record
+from halfcheck.service.audit.report.base import Evidence, Record
 from halfcheck.service.audit.report.confidence import Confidence, Doubt, Proof
 
 
@@ -27,6 +27,8 @@ class Check(Record):
     name: str
     passed: bool
     detail: str
+    evidence: Evidence | None = None
+    """`not_run` for a check that nothing here can make. It is not passed, and makes the result `weak`."""
 
 
 class Price(Record):
@@ -53,7 +55,7 @@ class Tradeoff(Record):
 
 class FixedModel(Record):
     verified: bool
-    """Every check passed."""
+    """Every check that could be run passed."""
     written: bool
     """It was asked for and saved. An unverified model is saved only when its rules were named."""
     checks: list[Check]

@@ -36,6 +36,8 @@ class OutputMetrics(Record):
     """The largest relative L2 error of one column or channel."""
     failure: str | None = None
     """Why it fails, as a clause, where that is not its shape, an infinity, `relative_l2` or `worst_row`."""
+    reordered: int | None = None
+    """Rows that changed places among near-equal scores of a TopK, and were matched as a set."""
     least_tolerance: float | None = None
     """The smallest tolerance at which it passes. Infinite if it passes at none."""
 
@@ -78,7 +80,7 @@ class StressResult(Record):
     """A simulated run on a variant of a sample. It raises warnings and never decides the verdict."""
 
     variant: str
-    """`padded`, `longer`, `scaled` or `zero_rows`."""
+    """Its kind, such as `padded` or `dim`. `searched` and `adversarial` are finds of the search."""
     description: str
     graph: GraphName
     evidence: Evidence

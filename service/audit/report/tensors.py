@@ -1,5 +1,6 @@
 """The report's per-tensor table, and each change's effect on the tensors that it touches."""
 
+import math
 from collections.abc import Iterator
 
 import onnx_ir as ir
@@ -7,6 +8,7 @@ import onnx_ir as ir
 from halfcheck.gpu.measure.paired import Measurement
 from halfcheck.gpu.measure.statistics import LOWEST_BIN
 from halfcheck.gpu.simulation.rounding import format_of
+from halfcheck.rewrites.bounds import Analysis
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit.models.naming import UserNames
@@ -16,7 +18,7 @@ from halfcheck.service.audit.report.repair import Rewrite
 
 
 def tensor_table(
-    graph: GraphName, model: ir.Model, measurement: Measurement, names: UserNames
+    graph: GraphName, model: ir.Model, measurement: Measurement, names: UserNames, proved: Analysis | None
 ) -> Iterator[TensorStats]:
     for node in model.graph.all_nodes():
         if names.is_added_cast(node) and not any(value and value.is_graph_input() for value in node.inputs):
@@ -42,6 +44,9 @@ def tensor_table(
                 flushed=sizes.flushed if stored_as else 0,
                 own_error=measure.own.total if measure.own and graph == "original" else None,
                 error=measure.error,
+                bound=proved.bound(names.tensor(value) if graph == "original" else value.name or "")
+                if proved
+                else math.inf,
                 histogram={LOWEST_BIN + i: n for i, n in enumerate(sizes.histogram.tolist()) if n},
             )
 
@@ -59,7 +64,11 @@ def with_effects(rewrites: list[Rewrite], tensors: list[TensorStats], reference:
         if rewrite.status != "kept" or rewrite.error_before is not None:
             return rewrite
         members = set(rewrite.nodes)
-        exits = [n for n in rewrite.nodes if not members >= (walk.names(walk.readers(nodes[n])) or {""})]
+        exits = [
+            n
+            for n in rewrite.nodes
+            if n in nodes and not members >= (walk.names(walk.readers(nodes[n])) or {""})
+        ]
         before, after = ([errors[g, n] for n in exits if (g, n) in errors] for g in ("original", "rewritten"))
         effect = {"error_before": max(before), "error_after": max(after)} if before and after else {}
         return rewrite.model_copy(update=effect)

@@ -26,11 +26,17 @@ def summarise(
         caveat = f", with {count(warnings, 'warning')} about other inputs or devices" if warnings else ""
         return f"The model holds in {precision} (error {error(worst)}){caveat}."
     failing = [run for run in deciding if not run.passed]
-    where = "" if failing[0].device == "simulated" else f" on {failing[0].device}"
+    where = (
+        ""
+        if failing[0].device == "simulated"
+        else " in ONNX Runtime"
+        if failing[0].device == "cpu"
+        else f" on {failing[0].device}"
+    )
     causes = sum(finding.severity == "error" for finding in findings)
-    figures = [_failing_figure(failing)] if math.isfinite(worst) and failing[0].passed is False else []
+    figures = [_failing_figure(failing)] if math.isfinite(worst) and failing[0].outputs else []
     figures += [count(causes, "root cause")] if causes else []
-    verb = "breaks" if failing[0].passed is False else "does not run"
+    verb = "breaks" if failing[0].outputs else "does not run"
     broken = f"The model {verb} in {precision}{where}" + (f" ({', '.join(figures)})" if figures else "")
     if fixed is None:
         return f"{broken}."
@@ -47,20 +53,38 @@ def _failing_figure(runs: Sequence[Run]) -> str:
     failed = [output for run in runs for output in run.outputs if not output.passed]
     if any(output.relative_l2 > output.tolerance for output in failed):
         return f"error {error(max(run.error or 0.0 for run in runs))}"
+    if failure := next((output.failure for output in failed if output.failure), None):
+        return f"in output '{next(o.name for o in failed if o.failure)}', {failure}"
     return f"error {error(max(output.worst_row or 0.0 for output in failed))} in its worst row"
 
 
-def basis(samples: Sequence[SampleInfo], deciding: Sequence[Run], stress: Sequence[StressResult]) -> str:
+def basis(
+    samples: Sequence[SampleInfo],
+    deciding: Sequence[Run],
+    stress: Sequence[StressResult],
+    *,
+    self_compared: bool,
+) -> str:
     precision = deciding[0].precision
-    measured = [run for run in deciding if run.evidence == "measured"]
+    measured = [run for run in deciding if run.evidence == "measured" and run.device != "cpu"]
+    predicted = [run.device for run in deciding if run.evidence == "predicted"]
     places = [
         f"{run.device} ({run.adapter}{'' if run.hardware else ', a software adapter'})" for run in measured
     ]
-    how = f"Simulated {precision}" + (f", and measured on {' and '.join(places)}," if places else "")
-    generated = samples[0].generated
+    also = [f"predicted for {' and '.join(predicted)}"] * bool(predicted) + [
+        f"measured on {' and '.join(places)}"
+    ] * bool(places)
+    how = f"Simulated {precision}" + "".join(f", and {clause}" for clause in also) + "," * bool(also)
+    generated = all(sample.generated for sample in samples)
     sentences = [f"{how} on {count(len(samples), 'generated sample' if generated else 'given sample')}."]
     if not any(run.hardware for run in measured):
         sentences.append("Not run on GPU hardware.")
+    if precision == "fp16" and all(run.device != "webgpu" for run in deciding):
+        sentences.append("WebGPU, which sums in fp16, was not checked: add `--predict webgpu`.")
+    if self_compared:
+        sentences.append(
+            "It is in low precision already, and was compared only with itself, widened to fp32."
+        )
     if generated:
         sentences.append(
             "Generated inputs are weak evidence: real ones often reach far larger values, so give some."
@@ -83,7 +107,9 @@ def describe_outputs(outputs: list[OutputMetrics]) -> str:
         return f"{name} has shape {output.shape} instead of {output.reference_shape}"
     if output.new_non_finite:
         return f"{name} has {count(output.new_non_finite, 'NaN or infinite value')}"
-    if output.mismatches is not None:
+    if output.failure:
+        return f"{name} is close as a whole, but {output.failure}"
+    if output.mismatches is not None and output.worst_row is None:
         return f"{name} differs in {count(output.mismatches, 'value')} of {math.prod(output.shape):,}"
     by_row = not output.passed and output.relative_l2 <= output.tolerance
     return f"{name} has a relative error of {error(output.relative_l2)}" + (

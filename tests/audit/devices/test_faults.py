@@ -96,7 +96,7 @@ def test_a_failure_that_no_kernel_explains_is_still_an_error():
     class Spoiling(PredictedTarget):
         compare = Target.compare
 
-        def run(self, model, feeds, precision, *, placed):
+        def run(self, model, feeds, precision, *, placed, file=None):
             done = super().run(model, feeds, precision, placed=placed)
             spoiled = [
                 outputs | {"y": -outputs["y"]} if "y" in outputs else outputs for outputs in done.outputs

@@ -69,15 +69,16 @@ def test_auto_starts_no_process_on_a_machine_without_a_gpu(monkeypatch):
     monkeypatch.setattr(selection, "machine_may_have_gpu", lambda: False)
     monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("started a process"))
     with open_targets(AuditSettings()) as chosen:
-        assert not chosen.required
+        assert not chosen.runs_any
         (outlook,) = runs_of(chosen)
-    assert (outlook.device, outlook.evidence, outlook.passed) == ("cuda", "predicted", None)
+    assert (outlook.device, outlook.evidence, outlook.passed) == ("cuda", "predicted", True)
     assert "onnxruntime-gpu 1." in outlook.note
 
 
-def test_none_predicts_nothing():
+def test_none_keeps_the_cuda_arithmetic_but_predicts_no_placement():
     with open_targets(AuditSettings(devices=["none"])) as chosen:
-        assert runs_of(chosen) == []
+        (run,) = runs_of(chosen)
+    assert (run.device, run.evidence, run.passed, run.placement) == ("cuda", "predicted", True, [])
 
 
 @without_cuda
@@ -85,7 +86,7 @@ def test_auto_takes_hardware_only(webgpu, monkeypatch):
     monkeypatch.setattr(selection, "machine_may_have_gpu", lambda: True)
     before = psutil.Process().children()
     with open_targets(AuditSettings()) as chosen:
-        assert bool(chosen.required) == webgpu.hardware
+        assert chosen.runs_any == webgpu.hardware
     assert psutil.Process().children() == before
 
 

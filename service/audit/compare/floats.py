@@ -1,0 +1,157 @@
+"""Holds a float output to its reference: as a whole, by row, by column and by its top values."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from halfcheck.gpu.formats import Array, Format
+from halfcheck.gpu.measure.statistics import Baseline, value_range
+from halfcheck.service.audit import thresholds
+from halfcheck.service.audit.compare.columns import Columns, WholeNumbers, column_axes
+from halfcheck.service.audit.compare.sentinels import Outsized
+from halfcheck.service.audit.report.figures import count, error
+
+_BLOCK_VALUES = 2**16
+_ERRORS = ("relative_l2", "worst_row", "max_absolute", "max_relative", "max_ulps", "least_tolerance")
+
+
+@dataclass(frozen=True)
+class _Demand:
+    least_tolerance: float
+    failure: str | None = None
+
+
+class FloatOutput:
+    """A reference, with all that can be worked out before a result is seen."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, reference: Array, half: Format, *, finite_only: bool) -> None:
+        """With `finite_only`, a NaN or +inf is wrong even where the reference has it too."""
+        self._half = half
+        reference = np.atleast_1d(reference)
+        self._own_faults = int(np.count_nonzero(~(reference < np.inf))) if finite_only else 0
+        bounds = value_range(reference)
+        self._outsized = Outsized.of(reference, math.inf if bounds.infinite else bounds.peak)
+        self._unknown = np.isnan(reference) if bounds.infinite else None
+        self._whole = self._whole_numbers(reference)
+        self._values = self._ordinary(reference)
+        bounds = bounds if self._values is reference else value_range(self._values)
+        self._baseline, self._peak = Baseline(self._values, bounds), bounds.peak
+        self._values = self._baseline.rows.reshape(reference.shape)
+        self._columns = [Columns(self._values, axis) for axis in column_axes(reference.shape)]
+        self._top = self._baseline.rows.argmax(axis=1)
+
+    @np.errstate(all="ignore")
+    def figures(self, output: Array, *, detailed: bool) -> dict[str, Any]:
+        """The fields of `OutputMetrics`. Those that decide nothing are worked out only if `detailed`."""
+        output = np.atleast_1d(output)
+        result, outsized_errors, broken = self._ordinary(output), np.zeros(0), self._own_faults
+        if self._outsized:
+            outsized_errors, lost = self._outsized.errors(output, self._half)
+            broken = max(broken, lost)
+        short = result.shape[-1] < thresholds.SHORT_ROW
+        floor = thresholds.SHORT_ROW_FLOOR if short else thresholds.ROW_FLOOR
+        deviation = self._baseline.deviation(result, floor)
+        if math.isinf(deviation.relative_l2) or broken:
+            finite = np.isfinite(result)
+            if broken := broken + int(np.count_nonzero(~finite)):
+                rest = self._baseline.deviation(np.where(finite, result, self._values)).relative_l2
+                return dict.fromkeys(_ERRORS, math.inf) | {"new_non_finite": broken, "finite_l2": rest}
+        # Nothing is a small error beside a reference of zeros.
+        relative_l2 = math.inf if deviation.relative_l2 and not self._peak else deviation.relative_l2
+        figures: dict[str, Any] = {
+            "worst_row": max(deviation.worst_row, relative_l2 if not self._peak else 0)
+        }
+        demands = [
+            _Demand(relative_l2),
+            _Demand(deviation.worst_row / thresholds.WORST_ROW_FACTOR),
+            *self._finer_demands(output, result, outsized_errors, figures),
+        ]
+        strictest = max(demands, key=lambda demand: demand.least_tolerance)
+        figures |= {"relative_l2": relative_l2, "finite_l2": relative_l2}
+        figures |= {"least_tolerance": strictest.least_tolerance, "failure": strictest.failure}
+        return figures | (self._details(result, relative_l2) if detailed else {})
+
+    def _finer_demands(
+        self, output: Array, result: Array, outsized: Array, figures: dict[str, Any]
+    ) -> Iterator[_Demand]:
+        """Adds their own figures to `figures`."""
+        if outsized.size:
+            worst = float(outsized.max())
+            yield _Demand(worst, f"one of its masked or outsized values is off by {error(worst)}")
+        difference = result - self._values
+        for columns in self._columns:
+            worst, index = columns.worst(difference)
+            figures["worst_column"] = max(worst, figures.get("worst_column", 0.0))
+            failure = f"its column {index} along axis {columns.axis} has a relative error of {error(worst)}"
+            yield _Demand(worst / thresholds.WORST_ROW_FACTOR, failure)
+        for whole in self._whole:
+            wrong, share = whole.mismatches(self._without_sentinels(output))
+            figures["mismatches"] = max(wrong, figures.get("mismatches", 0))
+            yield _Demand(
+                share,
+                f"{count(wrong, 'whole number')} in it came out as another, up to {share:.0%} of a column",
+            )
+        if result.shape[-1] > 1:
+            yield self._top_demand(result.reshape(self._baseline.rows.shape), figures)
+
+    def _top_demand(self, rows: Array, figures: dict[str, Any]) -> _Demand:
+        chosen = rows.argmax(axis=1)
+        changed = np.flatnonzero(chosen != self._top)
+        figures["top1_agreement"] = 1 - len(changed) / len(rows)
+        expected = self._baseline.rows[changed]
+        top, other = (expected[np.arange(len(changed)), index[changed]] for index in (self._top, chosen))
+        scale = np.maximum(np.abs(top), np.sqrt(np.mean(expected**2, axis=1)))
+        floor = thresholds.SHORT_COLUMN_FLOOR * self._baseline.root_mean_square
+        margin = float(np.max((top - other) / np.maximum(scale, floor), initial=0, where=scale > 0))
+        failure = f"the largest value of a row is another one, though it led by {margin:.0%}"
+        return _Demand(margin / thresholds.TOP_MARGIN_FACTOR, failure)
+
+    def _whole_numbers(self, reference: Array) -> list[WholeNumbers]:
+        values = self._without_sentinels(reference)
+        axes: list[int | None] = [*column_axes(values.shape)] if values.ndim > 1 else []
+        return [whole for axis in axes or [None] if (whole := WholeNumbers(values, axis))]
+
+    def _without_sentinels(self, output: Array) -> Array:
+        if self._outsized and self._outsized.sentinels.any():
+            output = output.copy()
+            output.reshape(-1)[self._outsized.positions[self._outsized.sentinels]] = 0
+        return output
+
+    def _ordinary(self, output: Array) -> Array:
+        """With zeros for the outsized values, and for those of which the reference says nothing."""
+        output = self._outsized.without(output) if self._outsized else output
+        return output if self._unknown is None else np.where(self._unknown, 0, output)
+
+    def _details(self, result: Array, relative_l2: float) -> dict[str, Any]:
+        expected, given = self._values.reshape(-1), result.reshape(-1)
+        starts = range(0, given.size, _BLOCK_VALUES)
+        blocks = np.array(
+            [self._block(expected[i : i + _BLOCK_VALUES], given[i : i + _BLOCK_VALUES]) for i in starts]
+        )
+        energy, result_energy, product = blocks[:, :3].sum(axis=0).tolist()
+        lengths = math.sqrt(energy) * math.sqrt(result_energy)
+        return {
+            **dict(zip(_ERRORS[2:5], blocks[:, 3:].max(axis=0).tolist(), strict=True)),
+            "cosine": min(1.0, product / lengths) if lengths else float(not relative_l2),
+            "snr_db": -20 * math.log10(relative_l2) if relative_l2 else math.inf,
+        }
+
+    def _block(self, reference: Array, result: Array) -> list[Any]:
+        """Three sums and three extremes of a few values, so that a large output needs little extra memory."""
+        expected, given = reference.astype(np.float64), result.astype(np.float64)
+        difference = np.abs(given - expected)
+        size = np.maximum(np.abs(expected), self._half.smallest_normal)
+        binade = (size.view(np.uint64) & np.uint64(0x7FF << 52)).view(np.float64)
+        ulps = (difference / binade).max() * 2**self._half.fraction_bits
+        return [
+            expected @ expected,
+            given @ given,
+            expected @ given,
+            difference.max(),
+            (difference / size).max(),
+            ulps,
+        ]

@@ -1,0 +1,141 @@
+"""Loads and runs a model file in plain ONNX Runtime, whose optimiser works before any provider does."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from halfcheck.gpu.interpreter.stand_ins import RANDOM_OPS
+from halfcheck.gpu.providers.cpu import run_file
+from halfcheck.gpu.runtime import RunError
+from halfcheck.rewrites.structure import walk
+from halfcheck.service.audit.compare.comparison import Comparison, Expectation
+from halfcheck.service.audit.diagnose.coverage import at_output
+from halfcheck.service.audit.models.conversion import Converted, typed_for
+from halfcheck.service.audit.models.load import LoadedModel
+from halfcheck.service.audit.models.original import Original
+from halfcheck.service.audit.models.save import save_model
+from halfcheck.service.audit.report.figures import count
+from halfcheck.service.audit.report.findings import Finding
+from halfcheck.service.audit.report.runs import Run
+from halfcheck.service.audit.report.tables import judged
+from halfcheck.service.audit.report.wording import describe_outputs
+
+_NO_KERNEL = re.compile("Could not find an implementation|Failed to find kernel|Kernel not found")
+
+
+@dataclass(frozen=True)
+class RuntimeRun:
+    comparison: Comparison | None = None
+    refusal: str | None = None
+    """Why it did not load or run."""
+    unjudged: str | None = None
+    """Why the run says nothing of the model."""
+
+    @property
+    def failed(self) -> bool:
+        return not self.unjudged and not (self.comparison and self.comparison.passed)
+
+
+def run_in_runtime(path: Path, converted: Converted, expectation: Expectation) -> RuntimeRun:
+    """`path` holds `converted`."""
+    model = converted.model
+    try:
+        outputs = run_file(path, typed_for(model, expectation.scenario.feeds))
+    except RunError as failure:
+        lacks_kernel = converted.program.schedule.refused_nodes() or converted.program.half.name == "bf16"
+        if lacks_kernel and _NO_KERNEL.search(str(failure)):
+            return RuntimeRun(unjudged=f"The CPU provider lacks a kernel for it. {failure}")
+        return RuntimeRun(refusal=str(failure))
+    if outputs is None:
+        return RuntimeRun(unjudged="It loads, but Python cannot pass its inputs or outputs.")
+    comparison = expectation.compare_outputs(outputs)
+    if not comparison.passed and _draws_random_numbers(model, expectation):
+        return RuntimeRun(unjudged="It loads and runs, but draws other random numbers than the reference.")
+    return RuntimeRun(comparison)
+
+
+def run_original(
+    loaded: LoadedModel, original: Original, expectation: Expectation, *, holds: bool
+) -> RuntimeRun | None:
+    """An upload in low precision is run as it is. A conversion is run only if it `holds` so far."""
+    converted = original.converted
+    if converted.is_upload or loaded.mistyped:
+        return run_in_runtime(loaded.file, converted, expectation)
+    # With a node that ONNX Runtime refuses in fp32 too, a failure says nothing about half precision.
+    if not holds or original.refused_nodes() or converted.program.half.name != "fp16":
+        return None
+    with tempfile.TemporaryDirectory(prefix="halfcheck-") as folder:
+        save_model(converted.model, Path(folder, "model.onnx"))
+        return run_in_runtime(Path(folder, "model.onnx"), converted, expectation)
+
+
+def runtime_record(run: RuntimeRun | None, precision: str) -> list[Run]:
+    """Only a failure is evidence: the CPU provider widens between nodes, and so hides most faults."""
+    if run is None or not run.failed:
+        return []
+    fields = judged([run.comparison]) if run.comparison else {"passed": False}
+    note = run.refusal or "Loaded in plain ONNX Runtime, with its default optimisations."
+    return [
+        Run.model_validate(
+            {
+                "graph": "original",
+                "precision": precision,
+                "device": "cpu",
+                "evidence": "measured",
+                "note": note,
+                **fields,
+            }
+        )
+    ]
+
+
+def runtime_findings(
+    run: RuntimeRun | None, loaded: LoadedModel, original: Original, *, explained: bool
+) -> Iterator[Finding]:
+    """`explained` says whether another finding has a cause for wrong values."""
+    if run is None or not run.failed:
+        return
+    if run.refusal and loaded.mistyped:
+        first, op_types = loaded.mistyped[0], original.names.op_types
+        nodes = original.names.in_order(each.node or each.tensor for each in loaded.mistyped)
+        more = (
+            f" {count(len(loaded.mistyped) - 1, 'more tensor')} of it are mistyped too."
+            if loaded.mistyped[1:]
+            else ""
+        )
+        yield Finding(
+            kind="type_mismatch",
+            severity="error",
+            node=first.node or first.tensor,
+            op_type=op_types.get(first.node, "constant"),
+            nodes=nodes,
+            tensor=first.tensor,
+            evidence="measured",
+            message=f"ONNX Runtime refuses the file: "
+            f"'{first.tensor}' is {first.gets} where {first.wants} is needed.{more}",
+            remedy=f"Use the fixed model, in which {first.mend}.",
+        )
+    elif run.refusal or not explained:
+        outcome = describe_outputs(run.comparison.outputs) if run.comparison else ""
+        message = run.refusal or f"Once ONNX Runtime has optimised the graph at load, {outcome}."
+        remedy = "Use the fixed model if it is verified, or load this one with optimisations off."
+        found = at_output(original.upload.graph.outputs[0], "runtime_failure", message, remedy)
+        yield found.model_copy(update={"severity": "error", "evidence": "measured"})
+
+
+def _draws_random_numbers(model: ir.Model, expectation: Expectation) -> bool:
+    def trains(dropout: ir.Node) -> bool:
+        flag = dropout.inputs[2] if len(dropout.inputs) > 2 else None
+        if flag is None:
+            return False
+        known = flag.const_value.numpy() if walk.is_constant(flag) and flag.const_value else True
+        return bool(np.any(expectation.scenario.feeds.get(flag.name or "", known)))
+
+    return any(
+        n.op_type in RANDOM_OPS or (n.op_type == "Dropout" and trains(n)) for n in model.graph.all_nodes()
+    )

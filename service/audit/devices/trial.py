@@ -1,0 +1,76 @@
+"""The original on everything but the simulation: the targets, and plain ONNX Runtime."""
+
+from dataclasses import dataclass
+
+from halfcheck.rewrites.structure import walk
+from halfcheck.service.audit import verdict
+from halfcheck.service.audit.compare.comparison import Comparison, compare_all
+from halfcheck.service.audit.devices.faults import device_faults
+from halfcheck.service.audit.devices.integers import integer_findings
+from halfcheck.service.audit.devices.runs import run_on_devices, run_records
+from halfcheck.service.audit.devices.runtime import RuntimeRun, run_original, runtime_findings, runtime_record
+from halfcheck.service.audit.devices.selection import Targets
+from halfcheck.service.audit.devices.target import DeviceRun
+from halfcheck.service.audit.diagnose.examine import Diagnosis
+from halfcheck.service.audit.models.conversion import Converted
+from halfcheck.service.audit.models.load import LoadedModel
+from halfcheck.service.audit.report import tables
+from halfcheck.service.audit.report.base import GraphName
+from halfcheck.service.audit.report.findings import Finding
+from halfcheck.service.audit.report.runs import Run
+
+
+@dataclass(frozen=True)
+class Trial:
+    on_devices: list[DeviceRun]
+    runtime: RuntimeRun | None
+    runs: list[Run]
+    """All of the original's, the simulated ones too."""
+    deciding: list[Run]
+    findings: list[Finding]
+
+    @property
+    def holds(self) -> bool:
+        return verdict.holds(self.deciding)
+
+
+def try_original(loaded: LoadedModel, diagnosis: Diagnosis, targets: Targets) -> Trial:
+    original, expectations = diagnosis.original, diagnosis.samples.expectations
+    converted = original.converted
+    in_fp32, simulated = (
+        compare_all(program, expectations) for program in (original.reference, converted.program)
+    )
+    holds = all(each.passed for each in simulated)
+    on_devices = run_on_devices(targets, converted, expectations)
+    faults = device_faults(on_devices, converted, expectations)
+    runtime = run_original(loaded, original, expectations[0], holds=holds)
+    runs = all_runs("original", diagnosis, converted, in_fp32, simulated, on_devices)
+    runs += runtime_record(runtime, converted.program.half.name)
+    findings = [
+        *faults,
+        *runtime_findings(runtime, loaded, original, explained=bool(faults) or not holds),
+        *integer_findings(targets, converted.model),
+    ]
+    return Trial(
+        on_devices,
+        runtime,
+        runs,
+        verdict.deciding_runs(runs, runs_in_fp32=not original.refused_nodes()),
+        findings,
+    )
+
+
+def all_runs(
+    graph: GraphName,
+    diagnosis: Diagnosis,
+    converted: Converted,
+    in_fp32: list[Comparison],
+    simulated: list[Comparison],
+    on_devices: list[DeviceRun],
+) -> list[Run]:
+    names, refused = diagnosis.original.names, walk.names(diagnosis.original.refused_nodes())
+    return [
+        tables.cpu_run(graph, converted.source, in_fp32, names, refused),
+        tables.simulated_run(graph, converted.program.half.name, simulated),
+        *run_records(graph, on_devices, names, diagnosis.samples.scenarios[0].feeds),
+    ]

@@ -1,0 +1,92 @@
+"""Warnings on what an audit could not judge. Each makes its result weak."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import onnx_ir as ir
+
+from halfcheck.gpu.simulation.rounding import format_of
+from halfcheck.rewrites.provenance import origin
+from halfcheck.rewrites.structure import walk
+from halfcheck.service.audit.compare.metrics import as_array
+from halfcheck.service.audit.diagnose.examine import Diagnosis
+from halfcheck.service.audit.models.naming import UserNames
+from halfcheck.service.audit.report.findings import Finding
+
+NOT_JUDGED = "not_judged"
+
+
+def unjudged(diagnosis: Diagnosis) -> Iterator[Finding]:
+    original, samples = diagnosis.original, diagnosis.samples
+    names, model = original.names, original.converted.model
+    half = original.converted.program.half.name
+    for value in original.upload.graph.outputs:
+        if not any(as_array(each.outputs[value.name or ""]).size for each in samples.expectations):
+            message = f"Output '{value.name}' is empty on every sample, so nothing in it was judged."
+            yield at_output(value, NOT_JUDGED, message, "Add a sample for which it has values.")
+    computing = computing_nodes(model)
+    if doubles := [node for node in computing if node.outputs[0].dtype == ir.DataType.DOUBLE]:
+        if len(doubles) == len(computing) or any(node.op_type in walk.HEAVY_OPS for node in doubles):
+            message = f"It computes in float64, which is not converted, so it was not judged in {half}."
+            yield at_nodes(doubles, names, NOT_JUDGED, message, "Export the model in float32.")
+    elif (
+        computing
+        and not any(map(is_half, computing))
+        and not original.converted.kept_fp32.isdisjoint(walk.names(computing))
+    ):
+        message = f"Nothing in the model computes in {half}, so no arithmetic was judged."
+        yield at_nodes(computing, names, NOT_JUDGED, message, "Audit the model with fp32 inputs and outputs.")
+    if untested := list(_untested_branches(model, samples.measurement.flops.keys())):
+        message = "No sample ran one of its branches, so the verdict says nothing about that branch."
+        yield at_nodes(untested, names, "untested_branch", message, "Add a sample that takes it.")
+
+
+def computing_nodes(model: ir.Model) -> list[ir.Node]:
+    """Those that do arithmetic on floats."""
+    idle = walk.MOVING_OPS | walk.SHAPE_OPS
+    return [
+        n
+        for n in model.graph.all_nodes()
+        if n.op_type not in idle and walk.float_inputs(n) and not walk.bodies(n)
+    ]
+
+
+def is_half(node: ir.Node) -> bool:
+    return any(map(format_of, (*node.inputs, *node.outputs)))
+
+
+def at_output(value: ir.Value, kind: str, message: str, remedy: str) -> Finding:
+    """A warning that belongs to no one node goes by the node that gives the output."""
+    node = value.producer()
+    name, op_type = (node.name or "", node.op_type) if node else (value.name or "", "output")
+    return Finding(
+        kind=kind,
+        severity="warning",
+        node=name,
+        op_type=op_type,
+        nodes=[name],
+        message=message,
+        remedy=remedy,
+    )
+
+
+def at_nodes(
+    nodes: Sequence[ir.Node], names: UserNames, kind: str, message: str, remedy: str | None
+) -> Finding:
+    """A warning that is headed by the first of them."""
+    return Finding(
+        kind=kind,
+        severity="warning",
+        node=origin(nodes[0]),
+        op_type=names.op_type(nodes[0]),
+        nodes=names.in_order(map(origin, nodes)),
+        message=message,
+        remedy=remedy,
+    )
+
+
+def _untested_branches(model: ir.Model, ran: Collection[ir.Node]) -> Iterator[ir.Node]:
+    for node in model.graph.all_nodes():
+        skipped = [body for body in walk.bodies(node) if not any(inner in ran for inner in body.all_nodes())]
+        computing = (n for body in skipped for n in body.all_nodes() if n.op_type not in walk.MOVING_OPS)
+        if any(format_of(value) for inner in computing for value in inner.outputs):
+            yield node

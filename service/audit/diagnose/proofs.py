@@ -1,0 +1,100 @@
+"""What can be proved of a program for the whole domain, and the search for an input where it cannot."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx_ir as ir
+
+from halfcheck.gpu.measure import statistics
+from halfcheck.gpu.runtime import RunError
+from halfcheck.gpu.simulation.arithmetic import IDEAL, Arithmetic
+from halfcheck.gpu.simulation.program import Program
+from halfcheck.gpu.simulation.rounding import format_of
+from halfcheck.rewrites.bounds import Analysis, Domain, analyse
+from halfcheck.rewrites.provenance import origin
+from halfcheck.rewrites.structure import walk
+from halfcheck.service.audit import thresholds
+from halfcheck.service.audit.inputs.domain import describe_domain
+from halfcheck.service.audit.inputs.scenario import Scenario
+from halfcheck.service.audit.inputs.search import search
+from halfcheck.service.audit.models.naming import UserNames
+from halfcheck.service.audit.report.confidence import Proof, ProofGap
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The inputs and the devices that a result is to hold for."""
+
+    domain: Domain
+    arithmetics: tuple[Arithmetic, ...] = (IDEAL,)
+    half_sums: bool = False
+    """Some target adds up its MatMuls in half precision."""
+
+    def programs(self, program: Program) -> list[Program]:
+        """One for each arithmetic that may do worse on this graph, after the ideal one."""
+        on_devices = (program.on(arithmetic) for arithmetic in self.arithmetics)
+        return [program, *(each for each in on_devices if each.departures.kernels)]
+
+    def analyse(self, model: ir.Model) -> Analysis:
+        return analyse(model, self.domain, half_sums=self.half_sums)
+
+
+def proof_of(analysis: Analysis, scope: Scope, names: UserNames) -> Proof:
+    alike = defaultdict(list)
+    for gap in analysis.gaps:
+        alike[names.op_type(gap.node), gap.reason].append(gap)
+    gaps = [
+        ProofGap(
+            nodes=names.in_order(origin(gap.node) for gap in group), op_type=op_type, reason=group[0].sentence
+        )
+        for (op_type, _), group in alike.items()
+    ]
+    statement = (
+        f"It cannot overflow for any input in this domain: {describe_domain(scope.domain)}. "
+        "Rounding error is measured, not proved."
+    )
+    if gaps:
+        share = math.floor(analysis.share_proved * 100)
+        where = f"is first lost at '{gaps[0].nodes[0]}'. {gaps[0].reason}"
+        statement = f"Not proved: the proof covers {share}% of the tensors, and {where}"
+    return Proof(holds=not gaps, statement=statement, tensor_share=analysis.share_proved, gaps=gaps)
+
+
+def breaking_input(
+    program: Program, sample: Scenario, scope: Scope, flops: int, fails: Callable[[Scenario], bool]
+) -> Scenario | None:
+    """An input in the domain on which `program` overflows and `fails` agrees. `flops` are one run's."""
+
+    def judge(feeds: dict[str, Any]) -> tuple[bool, float]:
+        headroom = _least_headroom(program, feeds)
+        return headroom <= 1 and fails(Scenario(sample.name, feeds, "searched")), headroom
+
+    fewest, most = thresholds.SEARCH_RUNS
+    runs = max(fewest, min(most, thresholds.SEARCH_FLOPS // max(flops, 1)))
+    if (find := search(scope.domain, sample, program.schedule.seed, runs, judge).find) is None:
+        return None
+    kind = "adversarial" if find.adversarial else "searched"
+    return replace(find.scenario, name=kind, source="searched")
+
+
+def _least_headroom(program: Program, feeds: dict[str, Any]) -> float:
+    """0 if a tensor is not finite. One run tells, so the reference need only run for the few that are not."""
+    least = math.inf
+
+    def observe(node: ir.Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        nonlocal least
+        for value, array in zip(node.outputs, outputs, strict=True):
+            moves = node.op_type in walk.MOVING_OPS - {"Cast"}
+            if not moves and statistics.is_float_array(array):
+                seen, stored_as = statistics.value_range(array), format_of(value)
+                room = stored_as.largest / seen.peak if stored_as and seen.peak else math.inf
+                least = min(least, 0 if seen.infinite else room)
+
+    try:
+        program.run(feeds, observe)
+    except RunError:
+        return math.inf
+    return least

@@ -1,0 +1,52 @@
+"""Finds which stretches of a graph an error comes from, in a number of runs that grows with its logarithm."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Generic, TypeVar
+
+from halfcheck.service.audit import thresholds
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch(Generic[Item]):
+    items: Sequence[Item]
+    error: float
+    """With only these at fault."""
+    share: float = 0.0
+    """Of the squared errors of all stretches, since independent errors add up that way."""
+
+
+def rank(
+    lists: Sequence[Sequence[Item]], error_of: Callable[[Sequence[Item]], float], runs: int | None = None
+) -> list[Stretch[Item]]:
+    """Stretches that cover `lists`, the worst first. The worst is halved again while `runs` last."""
+
+    def measured(items: Sequence[Item], parts: int) -> list[Stretch[Item]]:
+        cuts = sorted({round(len(items) * part / parts) for part in range(parts + 1)})
+        return [Stretch(items[a:b], error_of(items[a:b])) for a, b in pairwise(cuts)]
+
+    stretches = [stretch for items in lists for stretch in measured(items, thresholds.FIRST_STRETCHES)]
+    if runs is None:
+        runs = math.ceil(thresholds.RANKING_RUNS_PER_HALVING * math.log2(2 + sum(map(len, lists))))
+    for _ in range((runs - len(stretches)) // 2):
+        shares = _with_shares(stretches)
+        wide = [
+            i for i, s in enumerate(shares) if len(s.items) > 1 and s.share >= thresholds.LEAST_SHARE_TO_HALVE
+        ]
+        if not wide:
+            break
+        worst = max(wide, key=lambda index: stretches[index].error)
+        stretches[worst : worst + 1] = measured(stretches[worst].items, 2)
+    return sorted(_with_shares(stretches), key=lambda stretch: -stretch.error)
+
+
+def _with_shares(stretches: list[Stretch[Item]]) -> list[Stretch[Item]]:
+    unbounded = any(math.isinf(stretch.error) for stretch in stretches)
+    squares = [float(math.isinf(s.error)) if unbounded else s.error**2 for s in stretches]
+    return [
+        replace(s, share=square / (sum(squares) or 1)) for s, square in zip(stretches, squares, strict=True)
+    ]

@@ -1,0 +1,68 @@
+"""Measures how much the rounding in each part of a program adds to its outputs' error."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from halfcheck.gpu.simulation.program import Program
+from halfcheck.gpu.simulation.rounding import format_of
+from halfcheck.rewrites.structure import walk
+from halfcheck.service.audit.compare.comparison import Comparison, Expectation
+from halfcheck.service.audit.diagnose.ranking import rank
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    nodes: list[ir.Node]
+    """In graph order."""
+    is_heavy: bool
+    """MatMuls and Convs, with their weights and operands. Otherwise the arithmetic between them."""
+    effect: Comparison
+    """With only these nodes rounded."""
+    share: float
+
+
+def error_sources(program: Program, expectation: Expectation) -> list[Source]:
+    """The largest first."""
+
+    def effect(groups: Sequence[list[ir.Node]]) -> Comparison:
+        return expectation.compare(
+            program.rounding_only(walk.names(node for group in groups for node in group))
+        )
+
+    sources = []
+    for stretch in rank(_groups(program.model), lambda groups: effect(groups).tolerance_used):
+        nodes = [node for group in stretch.items for node in group]
+        is_heavy = any(node.op_type in walk.HEAVY_OPS for node in nodes)
+        sources.append(Source(nodes, is_heavy, effect(stretch.items), stretch.share))
+    return sources
+
+
+def _groups(model: ir.Model) -> tuple[list[list[ir.Node]], list[list[ir.Node]]]:
+    """Each heavy node with what rounds its operands, which only its own fp32 spares; and the others."""
+    rounding = [node for node in model.graph.all_nodes() if _rounds(node)]
+    unclaimed, heavy = set(rounding), []
+    for node in rounding:
+        if node.op_type in walk.HEAVY_OPS:
+            feeding = walk.reach(walk.feeders(node), lambda n: () if _rounds(n) else _moved_from(n))
+            heavy.append([*(n for n in feeding if n in unclaimed and n.op_type not in walk.HEAVY_OPS), node])
+            unclaimed.difference_update(heavy[-1])
+    return heavy, [[node] for node in rounding if node in unclaimed]
+
+
+def _moved_from(node: ir.Node) -> list[ir.Node]:
+    return walk.feeders(node) if node.op_type in walk.MOVING_OPS else []
+
+
+def _rounds(node: ir.Node) -> bool:
+    """Moving half-precision values rounds nothing, but looking them up in a converted table does."""
+    if (
+        walk.bodies(node)
+        or not any(map(format_of, (*node.inputs, *node.outputs)))
+        or node.op_type in walk.SHAPE_OPS
+    ):
+        return False
+    has_weight = any(value.const_value is not None for value in walk.float_inputs(node))
+    narrows = node.op_type == "Cast" and format_of(node.outputs[0]) and not format_of(node.inputs[0])
+    return node.op_type not in walk.MOVING_OPS or has_weight or bool(narrows)

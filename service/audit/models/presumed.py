@@ -1,0 +1,79 @@
+"""Finds the constants that a converter ruined in an fp16 upload, and presumes what they were.
+
+Each keeps its stored bits, but gets the presumed value as its source. The fp32 reference then computes with
+that, and the upload is judged, diagnosed and repaired like any conversion.
+"""
+
+from enum import Enum
+
+import numpy as np
+import onnx_ir as ir
+
+from halfcheck.gpu.formats import FP16
+from halfcheck.rewrites.retype import FLOAT16, retyped
+from halfcheck.rewrites.structure import chains, walk
+
+_LIMITING_OPS = frozenset({"Clip", "Min", "Max", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"})
+
+
+class Ruin(Enum):
+    """With the value that is presumed."""
+
+    GUARD = 1e-12
+    MASK = -1e30
+    LOST = FP16.overflows_from
+    """The least that it can have been. That shows whether it matters, but cannot be handed out."""
+
+
+def presume_constants(upload: ir.Model) -> dict[str, Ruin]:
+    """By the constant's name, or for a ConstantOfShape by that of its result."""
+    # A model that looks for infinities or NaN means to have them.
+    expects_infinities = any(node.op_type in {"IsNaN", "IsInf"} for node in upload.graph.all_nodes())
+    ruins = {}
+
+    def restored(value: ir.Value, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        ruin = _ruin_of(value, tensor) if tensor.dtype == FLOAT16 and value.uses() else None
+        if ruin is None or (ruin is Ruin.MASK and expects_infinities):
+            return tensor
+        ruins[value.name or ""] = ruin
+        stored = tensor.numpy().astype(np.float32)
+        presumed = np.copysign(ruin.value, stored) if ruin is Ruin.LOST else ruin.value
+        source = np.where(
+            stored == 0 if ruin is Ruin.GUARD else np.isinf(stored), np.float32(presumed), stored
+        )
+        return retyped(ir.tensor(source, name=tensor.name), FLOAT16)
+
+    for graph in upload.graphs():
+        for value in filter(walk.is_constant, graph.initializers.values()):
+            value.const_value = value.const_value and restored(value, value.const_value)
+        for node in graph:
+            if (
+                node.op_type == "ConstantOfShape"
+                and (fill := node.attributes.get_tensor("value")) is not None
+            ):
+                node.attributes["value"] = ir.AttrTensor("value", restored(node.outputs[0], fill))
+    return ruins
+
+
+def _ruin_of(value: ir.Value, tensor: ir.TensorProtocol) -> Ruin | None:
+    users = walk.reach(
+        value.consumers(), lambda n: walk.readers(n) if n.op_type in {"Cast", "Identity"} else ()
+    )
+    users = [node for node in users if node.op_type not in {"Cast", "Identity"}]
+    # The bits are read as integers, which numpy scans ten times faster than halves.
+    magnitudes = tensor.numpy().view(np.uint16) & 0x7FFF
+    if not (magnitudes == 0x7C00).any():
+        is_zero = tensor.size == 1 and not magnitudes.any()
+        return Ruin.GUARD if is_zero and users and all(map(chains.guarded_by, users)) else None
+    if all(node.op_type in _LIMITING_OPS for node in users):
+        return None
+    stored = tensor.numpy()
+    if np.isin(stored, (0, -np.inf)).all():
+        onward = walk.reach(
+            users, lambda node: () if node.op_type in walk.BILINEAR_OPS else walk.readers(node)
+        )
+        is_scale = any(node.op_type in {"Mul", "Div"} for node in users)
+        if not is_scale or any("Softmax" in node.op_type or "Attention" in node.op_type for node in onward):
+            return Ruin.MASK
+    # An infinity that is only put in place of other values is meant, as the distance to what is masked.
+    return None if all(node.op_type in {"Where", "Pad"} for node in users) else Ruin.LOST

@@ -1,0 +1,77 @@
+"""Estimates a graph's time on a GPU from its arithmetic and its memory traffic, in bytes moved."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+import onnx_ir as ir
+
+from halfcheck.rewrites.chunk import chunk_count
+from halfcheck.rewrites.provenance import origin
+from halfcheck.rewrites.retype import HALF_TYPES
+from halfcheck.rewrites.structure import walk
+from halfcheck.service.audit.thresholds import FP32_FLOPS_PER_BYTE, HALF_FLOPS_PER_BYTE
+
+_VIEWS = walk.SHAPE_OPS | {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout"}
+# A provider applies these as it writes a MatMul's or Conv's result, unless a Cast comes between.
+_EPILOGUES = frozenset({"Add", "Relu", "BatchNormalization"})
+
+
+class Costs:
+    """For graphs that were made from one model, at the size of its first sample."""
+
+    def __init__(self, counts: Mapping[str | None, int], flops: Mapping[str, int]) -> None:
+        """`counts` has the number of values of tensors by name, and `flops` the work of the user's nodes."""
+        self._counts = counts
+        self._flops = flops
+
+    def of_model(self, model: ir.Model) -> float:
+        counts, total = dict(self._counts), 0.0
+        for node in model.graph.all_nodes():
+            read = [(value, self._count(value, counts)) for value in walk.float_inputs(node)]
+            # A tensor that a remedy added is as large as what it is made from.
+            like = max((count for value, count in read if value.const_value is None), default=1)
+            written = [(v, counts.setdefault(v.name, like)) for v in node.outputs if walk.is_float(v)]
+            if node.op_type in _VIEWS or walk.bodies(node) or _is_epilogue(node):
+                continue
+            # A lookup reads only what it writes.
+            moved = [*written, *(written if node.op_type in walk.MOVING_OPS - {"Cast"} else read)]
+            total += sum(count * (value.dtype.bitwidth // 8) for value, count in moved if value.dtype)
+            total += self._work(node, half=node.outputs[0].dtype in HALF_TYPES)
+        return total
+
+    def of_widening(self, nodes: Collection[ir.Node]) -> float:
+        """What it adds to keep these nodes of an fp32 graph in fp32, with the Casts around them."""
+        values = [
+            v
+            for node in nodes
+            if node.op_type not in _VIEWS
+            for v in (*walk.float_inputs(node), *node.outputs)
+        ]
+        entering = {v for node in nodes for v in walk.activations(node) if v.producer() not in nodes}
+        leaving = {
+            v for node in nodes for v in node.outputs if any(user not in nodes for user in v.consumers())
+        }
+        work = sum(self._work(node, half=False) - self._work(node, half=True) for node in nodes)
+        return 2 * self._total(values) + 6 * self._total(entering | leaving) + work
+
+    def of_chunking(self, chunks: Mapping[ir.Node, int]) -> float:
+        """Each partial result is written and read in half precision, and then again in fp32."""
+        return sum(
+            12 * chunk_count(node, length) * self._total(node.outputs) for node, length in chunks.items()
+        )
+
+    def _total(self, values: Iterable[ir.Value]) -> int:
+        return sum(self._count(value, self._counts) for value in values if walk.is_float(value))
+
+    @staticmethod
+    def _count(value: ir.Value, counts: Mapping[str | None, int]) -> int:
+        return counts.get(value.name, 1) if value.const_value is None else value.const_value.size
+
+    def _work(self, node: ir.Node, *, half: bool) -> float:
+        flops = self._flops.get(origin(node), 0) if node.op_type in walk.HEAVY_OPS else 0
+        return flops / (HALF_FLOPS_PER_BYTE if half else FP32_FLOPS_PER_BYTE)
+
+
+def _is_epilogue(node: ir.Node) -> bool:
+    sources = walk.activations(node) if node.op_type in _EPILOGUES else []
+    before = sources[0].producer() if len(sources) == 1 and len(sources[0].consumers()) == 1 else None
+    return before is not None and (before.op_type in walk.BILINEAR_OPS or _is_epilogue(before))

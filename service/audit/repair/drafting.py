@@ -1,0 +1,54 @@
+"""Chooses a plan's rules, again after each rewrite, so that sites which overlapped get their turn."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from halfcheck.gpu.measure.ranges import Ranges, observe_ranges
+from halfcheck.rewrites.registry import RULES
+from halfcheck.rewrites.rule import Rule
+from halfcheck.rewrites.structure import walk
+from halfcheck.service.audit import thresholds
+from halfcheck.service.audit.repair import regions
+from halfcheck.service.audit.repair.plan import Plan, Risk
+from halfcheck.service.audit.repair.planner import Draft, draft_of
+from halfcheck.service.audit.repair.problem import Problem
+from halfcheck.service.audit.repair.rules import Needs, apply_helpful
+
+_CHANGES_RESULTS = "It is not an identity, and it changes this model's results in fp32."
+
+
+def choose_rules(problem: Problem, lower: Mapping[str, str], banned: Mapping[Rule, str]) -> Draft:
+    source, ranges, bounds = problem.orders.source, problem.ranges, problem.bounds
+    if source is not problem.original.source:
+        ranges, bounds = _observe(problem, source)[0], problem.scope.analyse(source)
+    draft = draft_of(problem, Plan(), source, problem.reach(source, ranges, bounds))
+    for _ in range(thresholds.RULE_ROUNDS):
+        plan, model = apply_helpful(draft.model, draft.plan, _needs(draft, lower, banned), problem)
+        if model is draft.model:
+            return replace(draft, plan=plan)
+        ranges, used_in_fp32 = _observe(problem, model)
+        if used_in_fp32 > thresholds.INEXACT_RULES_MAY_USE and not all(
+            site.rule.exact for site in plan.rules
+        ):
+            inexact = dict.fromkeys((rule for rule in RULES.values() if not rule.exact), _CHANGES_RESULTS)
+            return choose_rules(problem, lower, {**banned, **inexact})
+        draft = draft_of(problem, plan, model, problem.reach(model, ranges, problem.scope.analyse(model)))
+    return draft
+
+
+def _needs(draft: Draft, lower: Mapping[str, str], banned: Mapping[Rule, str]) -> Needs:
+    heavy = (node for node in draft.model.graph.all_nodes() if node.op_type in walk.BILINEAR_OPS)
+    large = regions.Region(Risk.RANGE, [node for node in heavy if draft.reach.exceeds(node.outputs[0])])
+    return Needs(regions.by_node([*draft.regions, large]), draft.reach, lower, banned)
+
+
+def _observe(problem: Problem, model: ir.Model) -> tuple[Ranges, float]:
+    """With the share of the tolerance that the graph uses up before anything is rounded."""
+    program, ranges, used = problem.orders.converter.program(model).unrounded(), Ranges(), 0.0
+    for expectation in problem.expectations:
+        outputs, seen = observe_ranges(program, expectation.scenario.feeds)
+        ranges = ranges.join(seen)
+        used = max(used, expectation.compare_outputs(outputs, detailed=False).tolerance_used)
+    return ranges, used

@@ -1,0 +1,105 @@
+"""What a report says of the fixed model."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from halfcheck.service.audit import verdict
+from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.compare.comparison import worst_of, worst_outputs
+from halfcheck.service.audit.diagnose.coverage import computing_nodes, is_half
+from halfcheck.service.audit.diagnose.examine import Diagnosis
+from halfcheck.service.audit.diagnose.proofs import proof_of
+from halfcheck.service.audit.models.conversion import Converted
+from halfcheck.service.audit.repair import shares
+from halfcheck.service.audit.repair.fix import Fix, costs_of
+from halfcheck.service.audit.repair.plan import Plan
+from halfcheck.service.audit.report import tables
+from halfcheck.service.audit.report.base import GraphName
+from halfcheck.service.audit.report.confidence import Doubt
+from halfcheck.service.audit.report.findings import Finding
+from halfcheck.service.audit.report.repair import FixedModel, Price
+from halfcheck.service.audit.report.runs import Run, StressResult
+
+_UNVERIFIED = Doubt(reason="It is not verified.", remedy="See its failed checks.")
+_GAINS_NOTHING = Doubt(
+    reason="All of its arithmetic is in fp32. That is sound, but it gains nothing.",
+    remedy="Keep the fp32 model, or allow a larger `--tolerance`.",
+)
+
+
+def stress_of(graph: GraphName, converted: Converted, diagnosis: Diagnosis) -> list[StressResult]:
+    """Each variant under the arithmetic that does worst on it."""
+    programs, variants = diagnosis.scope.programs(converted.program), diagnosis.variants
+    comparisons = [worst_of(programs, expectation) for expectation in variants.expectations]
+    return list(tables.stress_results(graph, comparisons, variants.rejected if graph == "original" else {}))
+
+
+def fixed_model(
+    fix: Fix, runs: Sequence[Run], stress: Sequence[StressResult], shared_doubts: Sequence[Doubt]
+) -> FixedModel:
+    diagnosis, verification, model = fix.diagnosis, fix.verification, fix.candidate.converted.model
+    matmuls = shares.matmuls(model)
+    proof = proof_of(fix.found.proof, diagnosis.scope, diagnosis.original.names) if fix.found.proof else None
+    had_half, has_half = (
+        any(map(is_half, computing_nodes(m))) for m in (diagnosis.original.converted.model, model)
+    )
+    doubts = [
+        *([] if verification.passed else [_UNVERIFIED]),
+        *shared_doubts,
+        *verdict.doubts_of_runs(
+            runs,
+            stress,
+            "Audit with such an input as a sample, or keep more in fp32 with `--keep-fp32 GLOB`.",
+        ),
+        *verdict.doubts_of_checks(verification.checks),
+        *([_GAINS_NOTHING] if had_half and not has_half else []),
+    ]
+    return FixedModel(
+        verified=verification.passed,
+        written=fix.written,
+        checks=verification.checks,
+        error=metrics.largest_error(worst_outputs(verification.simulated)),
+        fp16_flop_share=shares.half_flop_share(model, diagnosis.samples.flops),
+        fp16_weight_share=shares.half_weight_share(model),
+        matmul_count=len(matmuls),
+        fp16_matmul_count=sum(map(shares.in_half, matmuls)),
+        fp32_nodes=shares.fp32_nodes(model),
+        size_bytes=verification.size_bytes,
+        confidence=verdict.confidence(doubts, proof),
+        doubts=doubts,
+        proof=proof,
+        price=_price(model, diagnosis),
+    )
+
+
+def with_applied(findings: Sequence[Finding], plan: Plan) -> list[Finding]:
+    changed = plan.changed_nodes()
+    applied = ([name for name, nodes in changed.items() if not nodes.isdisjoint(f.nodes)] for f in findings)
+    return [
+        finding.model_copy(update={"applied": names})
+        for finding, names in zip(findings, applied, strict=True)
+    ]
+
+
+def _price(model: ir.Model, diagnosis: Diagnosis) -> Price:
+    original, costs = diagnosis.original, costs_of(diagnosis)
+    models = (model, original.reference.model, original.converted.model)
+    fixed, in_fp32, plain = (costs.of_model(each) or 1 for each in models)
+    casts = [sum(node.op_type == "Cast" for node in each.graph.all_nodes()) for each in models]
+    weights = [
+        sum(
+            v.const_value.nbytes
+            for g in m.graphs()
+            for v in g.initializers.values()
+            if v.const_value and v.dtype != ir.DataType.STRING
+        )
+        or 1
+        for m in models
+    ]
+    return Price(
+        casts_added=max(0, casts[0] - casts[2]),
+        cost_against_fp32=fixed / in_fp32,
+        cost_against_plain=fixed / plain,
+        size_against_fp32=weights[0] / weights[1],
+    )
