@@ -145,14 +145,16 @@ def _is_float(array: Any) -> bool:
 def check_case(case: Any, folder: Path, *, dynamic: bool) -> Check | None:
     """None if Halfcheck cannot run the case. Its integers become constants, as axes and shapes really are."""
     proto, feeds = onnx.ModelProto.FromString(case.model.SerializeToString()), feeds_of(case)
+    largest: dict[str, int] = {}
     for port in list(proto.graph.input):
         given = feeds.get(port.name)
         if isinstance(given, np.ndarray) and given.dtype.kind in "iu" and given.ndim <= 1:
             proto.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop(port.name), port.name))
             proto.graph.input.remove(port)
-        elif dynamic:
+        elif dynamic and isinstance(given, np.ndarray) and given.dtype.kind in "biuf":
             for dim in port.type.tensor_type.shape.dim[:2]:
-                dim.dim_param = f"size_{dim.dim_value}"
+                name = f"size_{dim.dim_value}"
+                largest[name], dim.dim_param = 2 * max(dim.dim_value, 1), name
     onnx.save(proto, folder / "model.onnx")
     try:
         original = original_of(load_model(folder / "model.onnx"), FP16, seed=0)
@@ -163,7 +165,7 @@ def check_case(case: Any, folder: Path, *, dynamic: bool) -> Check | None:
     arrays = [each for each in feeds.values() if isinstance(each, np.ndarray) and each.dtype.kind in "fV"]
     if not all(np.isfinite(array.astype(np.float64)).all() for array in arrays):
         return None
-    domain = domain_of(original.upload, samples, {}, {})
+    domain = domain_of(original.upload, samples, {}, largest)
     check.explore([original.reference, original.converted.program], domain, samples)
     return check
 

@@ -75,6 +75,8 @@ class Range:
     items: Shape | None = None
     """Each element of a short integer vector or scalar."""
     weight: Weight | None = None
+    unchunked: "Range | None" = None
+    """Of the whole sum, if it holds the chunks of a MatMul or Conv."""
     special: Special = Special.NONE
     """What it may hold only where the fp32 model holds the same."""
     exact: bool = True

@@ -42,6 +42,8 @@ class Step:
     node: ir.Node
     inputs: list[Range | None]
     scope: Scope
+    chunk_terms: float = math.inf
+    """The most terms that are added in one run."""
     hazards: list[Hazard] = field(default_factory=list)
     inner: list[tuple[float, Format]] = field(default_factory=list)
     """The magnitudes that are held inside the node, each with its format."""

@@ -1,6 +1,7 @@
 """Matrix products. A bound is on the sum of the terms' magnitudes, so it covers each partial sum too."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from halfcheck.rewrites.bounds.ranges import (
 )
 from halfcheck.rewrites.bounds.sizes import ONE, Shape
 from halfcheck.rewrites.bounds.step import Kind, Step, entry
+from halfcheck.rewrites.bounds.units import chunks
 from halfcheck.rewrites.bounds.weights import Image, Weight
 
 
@@ -30,7 +32,7 @@ def accumulated(step: Step, mass: Array, count: float, shape: Shape | None, *, s
     """A sum of `count` products whose magnitudes add up to `mass`."""
     if format_of(step.node.outputs[0]):
         held_as = step.sum_format
-        mass = times(mass, growth(count, held_as)) + count * held_as.smallest * growth(count, held_as)
+        mass = times(mass + count * held_as.smallest, growth(min(count, step.chunk_terms), held_as))
         step.holds(float(np.max(mass)), held_as)
     return span(-mass if signed else 0, mass, shape)
 
@@ -137,7 +139,11 @@ def activated(step: Step, x: Range) -> Range:
 
 @entry(Kind.COMPUTES, "MatMul")
 def _matmul(step: Step) -> Range:
-    return matrix_product(step, step[0], step[1])
+    if (given := chunks.of_matmul(step)) is None:
+        return matrix_product(step, step[0], step[1])
+    whole = matrix_product(replace(step, chunk_terms=step[0].dims[-1].high), *given)
+    shape = (*whole.dims[:-2], step[0].dims[-3], *whole.dims[-2:])
+    return replace(around_zero(along(whole.magnitude, -1), shape), unchunked=whole)
 
 
 @entry(Kind.COMPUTES, "Gemm", "ms.FusedGemm", "ms.FusedMatMul")

@@ -12,10 +12,11 @@ from halfcheck.rewrites.bounds import sizes
 from halfcheck.rewrites.bounds.formats import Array, Format, format_of
 from halfcheck.rewrites.bounds.gaps import Reason
 from halfcheck.rewrites.bounds.ops.activations import logarithm
-from halfcheck.rewrites.bounds.ops.arithmetic import FUNCTION_ERROR, loosened, squared, stored
+from halfcheck.rewrites.bounds.ops.arithmetic import FUNCTION_ERROR, loosened, squared, stored, summed
 from halfcheck.rewrites.bounds.ranges import Ball, NoBound, Range, Special, aligned, span, times
 from halfcheck.rewrites.bounds.sizes import ONE, Shape, Size
 from halfcheck.rewrites.bounds.step import Kind, Step, entry
+from halfcheck.rewrites.bounds.units import chunks
 from halfcheck.rewrites.bounds.units.pooling import sums_a_one
 
 DATA = (0,)
@@ -78,6 +79,10 @@ def _sum_of(step: Step, x: Range) -> Range:
 
 @entry(Kind.COMPUTES, "ReduceSum", data=DATA)
 def _sum(step: Step) -> Range:
+    if chunked := chunks.added_up(step):
+        result = summed(*chunked)
+        step.holds(result.peak, step.format)
+        return result
     result = _sum_of(step, step[0])
     return result.clipped(0.98, math.inf) if not result.whole and sums_a_one(step) else result
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from halfcheck.rewrites.bounds.ops.reductions import DATA, growth
 from halfcheck.rewrites.bounds.ranges import NoBound, Range, along, around_zero, span, times
 from halfcheck.rewrites.bounds.sizes import Shape, Size
 from halfcheck.rewrites.bounds.step import Kind, Step, entry
+from halfcheck.rewrites.bounds.units import chunks
 
 # The magnitudes of a cubic filter's taps add up to less, for the usual coefficients and at an edge too.
 _CUBIC_GAIN = 2.0
@@ -28,42 +30,29 @@ def per_channel(x: Range, spatial: int, shape: Shape | None = None) -> Range:
 
 def _windowed(step: Step, kernel: Sequence[int]) -> list[Size]:
     """The sizes of the spatial axes after a Conv, a ConvTranspose or a pool."""
-    count, is_transposed = len(kernel), step.node.op_type == "ConvTranspose"
+    count = len(kernel)
     strides, dilations = (step.attribute(name) or [1] * count for name in ("strides", "dilations"))
-    pads, found = step.attribute("pads") or [0] * 2 * count, []
+    pads, extra = step.attribute("pads") or [0] * 2 * count, step.attribute("output_padding") or [0] * count
     is_plain = step.attribute("auto_pad", "NOTSET") == "NOTSET" and not step.attribute("ceil_mode")
-    for axis, dim in enumerate(step[0].dims[2:]):
-        reach, padding = (kernel[axis] - 1) * dilations[axis] + 1, pads[axis] + pads[count + axis]
-        if is_transposed:
-            extra = (step.attribute("output_padding") or [0] * count)[axis] + reach - strides[axis] - padding
-            size = sizes.plus(sizes.times(dim, sizes.fixed(strides[axis])), sizes.fixed(extra))
-            found.append(
-                sizes.as_dimension(size)
-                if is_plain and not step.attribute("output_shape")
-                else sizes.between()
-            )
-        elif not is_plain:
-            found.append(
-                sizes.between(
-                    min(dim.low, 1),
-                    (dim.high + padding) / strides[axis] // 1 + 2 if dim.high < math.inf else math.inf,
-                )
-            )
-        else:
-            covered = sizes.plus(dim, sizes.fixed(padding - reach + strides[axis]))
-            ends = (
-                max(end // strides[axis], min(dim.low, 1)) if end < math.inf else end for end in covered[:2]
-            )
-            is_same = strides[axis] == 1 and covered == dim
-            found.append(
-                dim if is_same else sizes.derived("window", covered, sizes.fixed(strides[axis]), *ends)
-            )
-    return found
+
+    def size(axis: int, dim: Size) -> Size:
+        stride, padding = strides[axis], pads[axis] + pads[count + axis]
+        overhang = (kernel[axis] - 1) * dilations[axis] + 1 - stride - padding
+        if step.node.op_type == "ConvTranspose":
+            grown = sizes.plus(sizes.times(dim, sizes.fixed(stride)), sizes.fixed(overhang + extra[axis]))
+            is_known = is_plain and not step.attribute("output_shape")
+            return sizes.as_dimension(grown) if is_known else sizes.between()
+        if not is_plain:
+            return sizes.between(min(dim.low, 1), np.ceil((dim.high + padding) / stride) + 1)
+        if stride == 1 and not overhang:
+            return dim
+        low, high = (max(np.floor((end - overhang) / stride), min(dim.low, 1)) for end in (dim.low, dim.high))
+        return sizes.derived(f"window {overhang}", dim, sizes.fixed(stride), float(low), float(high))
+
+    return [size(axis, dim) for axis, dim in enumerate(step[0].dims[2:])]
 
 
-@entry(Kind.COMPUTES, "Conv", "ConvTranspose", "ms.FusedConv")
-def _conv(step: Step) -> Range:
-    x, w, groups = step[0], step[1], step.attribute("group", 1)
+def _convolved(step: Step, x: Range, w: Range, groups: int) -> Range:
     dims = sizes.static(w.shape)
     if dims is None:
         raise NoBound
@@ -83,10 +72,22 @@ def _conv(step: Step) -> Range:
         mass = times(sums, np.repeat(scale, outer // groups))
     shape = x.shape and (x.shape[0], sizes.fixed(outer), *_windowed(step, dims[2:]))
     mass = mass.reshape(-1, *[1] * spatial)
-    result = accumulated(step, mass, inner * taps, shape, signed=x.least < 0 or w.least < 0)
-    bias = step.get(2) and per_channel(step[2], spatial, ())
-    result = with_bias(step, result, bias, inner * taps)
-    return activated(step, with_bias(step, result, step.get(3), inner * taps))
+    return accumulated(step, mass, inner * taps, shape, signed=x.least < 0 or w.least < 0)
+
+
+@entry(Kind.COMPUTES, "Conv", "ConvTranspose", "ms.FusedConv")
+def _conv(step: Step) -> Range:
+    filters, groups = step[1].dims, step.attribute("group", 1)
+    terms, spatial = sizes.product(filters[1:]).high, len(filters) - 2
+    if step.node.op_type == "Conv" and (given := chunks.of_conv(step)):
+        whole = _convolved(replace(step, chunk_terms=terms), given[0], given[1], 1)
+        shape = (whole.dims[0], filters[0], *whole.dims[2:])
+        return replace(around_zero(whole.peak, shape), unchunked=whole)
+    if step.node.op_type == "ConvTranspose":
+        terms = sizes.product((filters[0], *filters[2:])).high
+    result = _convolved(step, step[0], step[1], groups)
+    result = with_bias(step, result, step.get(2) and per_channel(step[2], spatial, ()), terms)
+    return activated(step, with_bias(step, result, step.get(3), terms))
 
 
 @entry(Kind.CHOOSES, "MaxPool")

@@ -103,6 +103,7 @@ FAMILIES = [
         for middle in (
             "c = Conv<pads=[1,1]>(t, FILTERS, VECTOR)",
             "f = Slice(FILTERS, at0, at2, at1); c = Conv<pads=[1,1], group=4>(t, f)",
+            "c = Conv<pads=[2,2], dilations=[2]>(t, FILTERS)",
             "c = ConvTranspose<pads=[1,1]>(t, FILTERS, VECTOR)",
             "c = MaxPool<kernel_shape=[3], pads=[1,1]>(t)",
             "c = AveragePool<kernel_shape=[3], pads=[1,1]>(t)",

@@ -7,6 +7,7 @@ import onnx_ir as ir
 import pytest
 
 from halfcheck.rewrites.bounds import Domain, InputKind, InputRange, Reason, analyse
+from halfcheck.rewrites.chunk import chunk
 from halfcheck.rewrites.convert import to_half
 from halfcheck.rewrites.driver import apply_everywhere
 from halfcheck.rewrites.names import Names
@@ -132,6 +133,18 @@ def test_a_heads_scores_are_bounded_by_its_weights_largest_singular_value(model)
     source = model(f"{RMS_NORM.format('eps').replace('y =', 'n =')}; {body}", w=WEIGHT)
     reached = 8 * max(np.linalg.norm(head, 2) for head in np.split(WEIGHT, 2, axis=1)) ** 2
     assert reached <= analyse(source, reaching(1e9)).bound("y") <= 1.05 * reached
+
+
+@pytest.mark.parametrize("length", [3, 4])
+@pytest.mark.parametrize(
+    "product", ["y = MatMul(n, w)", "t = Transpose<perm=[0,2,1]>(n); y = Conv(t, filters, shift)"]
+)
+def test_a_sum_in_chunks_keeps_the_whole_sums_bound(product, length, model):
+    body = f"{RMS_NORM.format('eps').replace('y =', 'n =')}; {product}"
+    source = model(body, w=WEIGHT, filters=WEIGHT[..., None], shift=WEIGHT[0])
+    whole = analyse(source, reaching(4)).bound("y")
+    chunk(source.graph[-1], length, Names(source), 20)
+    assert analyse(to_half(source), reaching(4), half_sums=True).bound("y") == pytest.approx(whole, rel=0.02)
 
 
 def test_a_scale_chosen_from_the_bound_closes_a_matmuls_gap(model):

@@ -9,7 +9,9 @@ from benchmarks.node_cases import all_cases
 from halfcheck.gpu.formats import BF16, FP16
 from halfcheck.gpu.simulation.devices import ARITHMETICS
 from halfcheck.rewrites.bounds import analyse
+from halfcheck.rewrites.chunk import can_chunk, chunk
 from halfcheck.rewrites.driver import apply_everywhere
+from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.registry import RULES
 from halfcheck.service.audit.models.conversion import Converter
 from tests.rewrites.bounds.random_graphs import extreme_feeds, random_domain, random_model
@@ -23,6 +25,9 @@ def check_random_graph(seed, folder):
     for rule in REWRITES:
         if draw.random() < 0.3:
             apply_everywhere(model, RULES[rule])
+    length = draw.choice([3, 4, 99, 99])
+    for node in [node for node in model.graph if can_chunk(node, length)]:
+        chunk(node, int(length), Names(model), model.opset_imports[""])
     converter = Converter.for_upload(model, BF16 if draw.random() < 0.15 else FP16, seed=0)
     share = draw.choice([0, 0, 0.3, 0.8])
     half = converter.convert(model, [node.name for node in model.graph if draw.random() < share])
