@@ -10,6 +10,8 @@ from halfcheck.service.audit.compare.metrics import Judge
 from halfcheck.service.audit.devices.runs import require_named_devices
 from halfcheck.service.audit.devices.selection import Targets, open_targets
 from halfcheck.service.audit.devices.trial import try_original
+from halfcheck.service.audit.diagnose.departures.divergence import find_divergence
+from halfcheck.service.audit.diagnose.departures.findings import with_departures
 from halfcheck.service.audit.diagnose.examine import examine_samples, stress
 from halfcheck.service.audit.diagnose.findings import simulated_findings
 from halfcheck.service.audit.diagnose.reproducers import save_searched_inputs, with_reproducers
@@ -19,9 +21,11 @@ from halfcheck.service.audit.inputs.gather import gather_samples
 from halfcheck.service.audit.models.load import load_model
 from halfcheck.service.audit.models.locate import opened
 from halfcheck.service.audit.models.original import original_of
+from halfcheck.service.audit.models.reference import load_reference
 from halfcheck.service.audit.options import AuditOptions, Progress, check_settings
 from halfcheck.service.audit.repair.fix import Repair
 from halfcheck.service.audit.repair.problem import orders_of
+from halfcheck.service.audit.repair.restore import restoring
 from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.assemble import assemble, early_diagnosis
 from halfcheck.service.audit.report.findings import EarlyDiagnosis
@@ -46,9 +50,10 @@ def _run_stages(
     started = time.monotonic()
     progress("Loading the model", 0.0)
     loaded = load_model(path, options.pick)
+    truth = load_reference(options.reference, loaded.info, options.seed) if options.reference else None
     samples = gather_samples(path, loaded, options)
-    original = original_of(loaded, FORMATS[options.precision], options.seed)
-    judge = Judge.of(options, loaded.info, finite_only=not original.arrived_in_fp32)
+    original = original_of(loaded, FORMATS[options.precision], options.seed, truth)
+    judge = Judge.of(options, loaded.info, finite_only=original.self_compared)
     scope = targets.scope(domain_of(loaded.model, samples.scenarios, options.ranges, options.max_dims))
     orders = orders_of(original, options)
 
@@ -60,15 +65,20 @@ def _run_stages(
         diagnosed(early_diagnosis(diagnosis, trial))
     progress("Stressing with variants", 0.3)
     diagnosis = stress(diagnosis, options, holds=trial.holds)
+    divergence = find_divergence(diagnosis, options, progress)
 
     progress("Planning the repair", 0.45)
-    fix = Repair(diagnosis, trial, orders, targets, options, progress).run()
+    fix = restoring(Repair(diagnosis, trial, orders, targets, options, progress), divergence)
     require_named_devices(options.devices, [*trial.on_devices, *fix.verification.on_devices])
 
     progress("Writing the report", 0.92)
     # What a device gets wrong in a candidate is no fault of an original that holds.
     on_devices = [*trial.findings, *(() if trial.holds else fix.found.device_findings)]
     shown = simulated_findings(diagnosis) + [(finding, samples.scenarios[0]) for finding in on_devices]
-    findings = with_reproducers(shown, original, judge, options)
+    findings = with_departures(
+        with_reproducers(shown, original, judge, options), divergence, diagnosis, options
+    )
     save_searched_inputs(fix.diagnosis.variants.scenarios, options.reproducers)
-    return assemble(loaded, samples, options, diagnosis, trial, findings, fix, time.monotonic() - started)
+    return assemble(
+        loaded, samples, options, diagnosis, trial, findings, fix, divergence, time.monotonic() - started
+    )

@@ -126,3 +126,22 @@ SAME_BOX_FROM = 0.75
 """Intersection over union. This is COCO's strict measure; at 0.5 a box may move by a third of its width."""
 RANKED_SCORES = 512
 """The order of a longer list is compared among its best scores, which are the ones that get read."""
+
+# Against a reference
+
+SAME_TENSOR, NEAR_TENSOR = 1e-3, 0.3
+"""Errors up to which a name needs no more evidence, and values alone match. 4 bits give about 0.1."""
+CLEARLY_NEARER = 2.0
+"""A match gives way to one whose error is this many times smaller."""
+MISLED_FROM, MATCHING_ROUNDS = 0.01, 3
+"""A match that puts its readers this far off is dropped, and the graphs are matched again."""
+WEIGHT_ROUNDING_ERROR = 2**-8
+"""What bf16's weights give at most. A rebuilt region within it is not called wrong."""
+FEW_LEVELS, FAR_APART, CLIPPED_FROM = 32, 8.0, 0.01
+"""An int8 tensor is badly served if it loses three of its bits, or this much to clipping."""
+REGION_RANKING_RUNS, PRUNING_RUNS = 64, 24
+"""Enough to tell apart the few dozen worst regions, and to put back those that are not needed."""
+QUANTISED_MAY_USE = 0.9
+"""Of the tolerance. Quantisation error varies little between inputs, and more room costs many regions."""
+VARIANTS_MAY_COST = 1.25
+"""Times the quantised regions that the samples need. One outside the calibrated ranges costs all."""

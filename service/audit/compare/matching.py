@@ -22,6 +22,7 @@ from halfcheck.gpu.simulation.program import Feeds
 from halfcheck.rewrites.graft import Graft
 from halfcheck.rewrites.joints import Axes, Joint, cone, grid_of, reads
 from halfcheck.rewrites.retype import FLOAT
+from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.compare import likeness
 from halfcheck.service.audit.compare.lockstep import Lockstep, OwnErrors
 from halfcheck.service.audit.compare.sketches import Shape, distance, sketch
@@ -30,14 +31,6 @@ from halfcheck.service.audit.models.describe import required_inputs
 
 Basis = Literal["name", "structure", "value"]
 
-_SAME = 1e-3
-"""Tensors this near need no further evidence."""
-_NEAR = 0.3
-"""Up to this relative error, values alone make a match. 4-bit weights give about 0.1."""
-_CLEARLY = 2.0
-"""A match gives way to one whose error is this many times smaller."""
-_MISLED_FROM = 0.01
-_ROUNDS = 3
 _HYPOTHESES = 8
 _LAYOUTS: dict[int, list[Axes]] = {
     2: [(1, 0)],
@@ -65,7 +58,7 @@ def match(candidate: ir.Model, reference: ir.Model, feeds: Feeds, seed: int) -> 
     stepper = Stepper(candidate, reference, seed)
     survey = _Survey(candidate, reference, stepper, feeds)
     refuted: set[tuple[ir.Value, ir.Value]] = set()
-    for _ in range(_ROUNDS):
+    for _ in range(thresholds.MATCHING_ROUNDS):
         matcher = _Matcher(survey, refuted)
         own = Lockstep(candidate, reference, stepper, feeds).run(matcher.choose)
         if not (misleading := set(matcher.misleading()) - refuted):
@@ -170,7 +163,7 @@ class _Matcher:
         """
         chosen = {option.joint.candidate: option for option in self._chosen}
         for option in self._chosen:
-            far = max(_MISLED_FROM, _CLEARLY * option.alone)
+            far = max(thresholds.MISLED_FROM, thresholds.CLEARLY_NEARER * option.alone)
             pending, found = [option.joint.candidate] if option.given > far else [], set()
             while pending:
                 starts = (start for start in cone([pending.pop()], self.joints)[1] if start not in found)
@@ -221,15 +214,15 @@ class _Matcher:
             return theirs == starts or not theirs.isdisjoint(starts)
 
         named = options(iter([] if like.axes else [self._names.of(value)]))
-        if named and named[0].given <= _SAME and shares_a_start(named[0]):
+        if named and named[0].given <= thresholds.SAME_TENSOR and shares_a_start(named[0]):
             return named[0], "name"
-        near = (o for o in options(iter(known)) if o.error <= _NEAR and values.size > 1)
+        near = (o for o in options(iter(known)) if o.error <= thresholds.NEAR_TENSOR and values.size > 1)
         by_value = next((o for o in near if shares_a_start(o) and not self._has_rival(o)), None)
         for option in named:
             # A fused attention reads its mask from other inputs than the reference does.
             same_starts = all(start.is_graph_input() for start in their_starts(option) ^ starts)
-            borne_out = shares_a_start(option) and (same_starts or option.error <= _NEAR)
-            beaten = by_value is not None and _CLEARLY * by_value.error < option.error
+            borne_out = shares_a_start(option) and (same_starts or option.error <= thresholds.NEAR_TENSOR)
+            beaten = by_value is not None and thresholds.CLEARLY_NEARER * by_value.error < option.error
             if borne_out and not beaten and not self._has_rival(option):
                 return option, "name"
         alike = [] if like.axes else likeness.built_alike(value, self.joints, starts, self._taken)
@@ -241,7 +234,7 @@ class _Matcher:
         """Whether a later tensor of the candidate is clearly nearer to this one of the reference."""
         here, others = self._positions[option.joint.candidate], self._survey.ours[option.shape]
         later = [values for (value, _), values in others.items() if self._positions[value] > here]
-        if option.given <= _SAME or not later:
+        if option.given <= thresholds.SAME_TENSOR or not later:
             return False
         nearest = distance(np.stack(later), self._survey.theirs[option.shape][option.joint.reference]).min()
-        return bool(nearest <= _NEAR and _CLEARLY * nearest < option.alone)
+        return bool(nearest <= thresholds.NEAR_TENSOR and thresholds.CLEARLY_NEARER * nearest < option.alone)

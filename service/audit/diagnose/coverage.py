@@ -30,6 +30,7 @@ def unjudged(diagnosis: Diagnosis) -> Iterator[Finding]:
             yield at_nodes(doubles, names, NOT_JUDGED, message, "Export the model in float32.")
     elif (
         computing
+        and not (original.truth or original.quantised)
         and not any(map(is_half, computing))
         and not original.converted.kept_fp32.isdisjoint(walk.names(computing))
     ):

@@ -99,9 +99,9 @@ def with_variant(diagnosis: Diagnosis, variant: Scenario) -> Diagnosis:
     original, known = diagnosis.original, diagnosis.variants
     try:
         outputs, seen = observe_ranges(original.reference, variant.feeds)
+        expectation = _expect(original, variant, outputs, diagnosis.samples.expectations[0].judge)
     except RunError as failure:
         return replace(diagnosis, variants=replace(known, rejected={**known.rejected, variant: failure}))
-    expectation = _expect(original, variant, outputs, diagnosis.samples.expectations[0].judge)
     program, faults = original.converted.program, known.faults
     # One that fails on a sample would only show the same faults again, as would a second failing variant.
     if (
@@ -109,8 +109,9 @@ def with_variant(diagnosis: Diagnosis, variant: Scenario) -> Diagnosis:
         and not any(fault.harmful for fault in faults)
         and not expectation.compare(program).passed
     ):
-        measurement = expectation.measure(program, own_errors=True).measurement
-        faults = diagnose(original.converted, expectation, measurement, faults)
+        own = _of_rounding(original, expectation, outputs)
+        measurement = own.measure(program, own_errors=True).measurement
+        faults = diagnose(original.converted, own, measurement, faults)
     variants = Examination(
         (*known.expectations, expectation), faults, known.ranges.join(seen), rejected=known.rejected
     )
@@ -121,20 +122,37 @@ def with_breaking_input(diagnosis: Diagnosis, program: Program) -> Diagnosis | N
     """With one more variant, on which `program` fails. None if the search finds none."""
     original, scope, first = diagnosis.original, diagnosis.scope, diagnosis.samples.expectations[0]
     programs = scope.programs(program)
+    if not original.has_half_tensors:
+        return None
 
     def fails(scenario: Scenario) -> bool:
-        outputs = original.reference.attempt(scenario.feeds)
-        if isinstance(outputs, RunError):
+        try:
+            expectation = _expect(original, scenario, original.reference.run(scenario.feeds), first.judge)
+        except RunError:
             return False
-        return not worst_of(programs, _expect(original, scenario, outputs, first.judge)).passed
+        return not worst_of(programs, expectation).passed
 
     found = breaking_input(programs[-1], first.scenario, scope, sum(diagnosis.samples.flops.values()), fails)
     return with_variant(diagnosis, found) if found else None
 
 
 def _expect(original: Original, scenario: Scenario, outputs: Outputs, judge: metrics.Judge) -> Expectation:
-    """`outputs` are the reference's."""
-    return Expectation(scenario, outputs, judge, rankings_of(original.reference, scenario.feeds))
+    """`outputs` are the original's with nothing rounded, which are right unless it has a truth."""
+    right = original.truth.run(scenario.feeds) if original.truth else outputs
+    expectation = Expectation(scenario, right, judge, rankings_of(original.reference, scenario.feeds))
+    if original.truth or not scenario.is_derived:
+        expectation.record(original.reference, outputs)
+    return expectation
+
+
+def _of_rounding(original: Original, expectation: Expectation, outputs: Outputs) -> Expectation:
+    """Where the original parts from its truth with nothing rounded, every trial would fail against that."""
+    if (
+        not original.truth
+        or expectation.compare(original.reference).tolerance_used <= thresholds.PLAN_MAY_USE
+    ):
+        return expectation
+    return Expectation(expectation.scenario, outputs, expectation.judge, expectation.rankings)
 
 
 def _examine(
@@ -144,11 +162,13 @@ def _examine(
     for sample in samples:
         paired = _run_sample(original, sample)
         expectation = _expect(original, sample, paired.unrounded, judge)
-        expectation.record(original.reference, paired.unrounded)
+        _require_numbers(original, expectation)
         expectation.record(original.converted.program, paired.rounded)
+        own = _of_rounding(original, expectation, paired.unrounded)
+        own.record(original.converted.program, paired.rounded)
         total = Examination(
             (*total.expectations, expectation),
-            diagnose(original.converted, expectation, paired.measurement, total.faults),
+            diagnose(original.converted, own, paired.measurement, total.faults),
             total.ranges.join(_ranges(original, sample, paired.measurement)),
             total.measurement.join(paired.measurement),
         )
@@ -156,21 +176,26 @@ def _examine(
 
 
 def _run_sample(original: Original, sample: Scenario) -> PairedRun:
-    generated = sample.source == "generated"
-    which = "generated inputs" if generated else f"'{sample.name}'"
     try:
-        paired = run_paired(original.converted.program, sample.feeds, own_errors=True)
+        return run_paired(original.converted.program, sample.feeds, own_errors=True)
     except RunError as failure:
+        generated = sample.source == "generated"
         advice = " Give real inputs, or set the sizes of dynamic dimensions." if generated else ""
-        raise UnusableInputError(f"The model fails in fp32 on {which}. {failure}{advice}") from None
-    for name, value in paired.unrounded.items() if original.arrived_in_fp32 else ():
+        raise UnusableInputError(f"The model fails in fp32 on {_which(sample)}. {failure}{advice}") from None
+
+
+def _require_numbers(original: Original, expectation: Expectation) -> None:
+    for name, value in () if original.self_compared else expectation.outputs.items():
         # An output of nothing but NaN would agree with any half-precision result, and prove nothing.
-        array = metrics.as_array(value)
+        array, which = metrics.as_array(value), _which(expectation.scenario)
         if array.dtype.kind == "f" and array.size and np.isnan(array).all():
             raise UnusableInputError(
                 f"Output '{name}' is all NaN in fp32 on {which}, so there is no reference."
             )
-    return paired
+
+
+def _which(sample: Scenario) -> str:
+    return "generated inputs" if sample.source == "generated" else f"'{sample.name}'"
 
 
 def _ranges(original: Original, sample: Scenario, measurement: Measurement) -> Ranges:

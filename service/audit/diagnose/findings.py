@@ -1,6 +1,6 @@
 """Gathers an audit's findings from the faults, the risks and the stress runs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from halfcheck.service.audit.diagnose.coverage import at_nodes, at_output, unjudged
 from halfcheck.service.audit.diagnose.examine import Diagnosis, Examination
@@ -65,9 +65,11 @@ def _unsupported(original: Original) -> Iterator[Finding]:
         )
 
 
-def in_order(findings: Iterable[Finding], names: UserNames) -> list[Finding]:
+def in_order(findings: Iterable[Finding], names: UserNames, ranked: Container[str] = ()) -> list[Finding]:
+    """Those of the `ranked` kinds are in their order already, and go first."""
     return sorted(
-        findings, key=lambda finding: (_SEVERITIES.index(finding.severity), names.position(finding.node))
+        findings,
+        key=lambda f: (_SEVERITIES.index(f.severity), -1 if f.kind in ranked else names.position(f.node)),
     )
 
 

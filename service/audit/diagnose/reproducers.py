@@ -38,8 +38,8 @@ def with_reproducers(
             name = re.sub(r"\W", "_", f"{next(numbers)}_{finding.kind}_{finding.op_type}", flags=re.ASCII)
             folder = options.reproducers / name
             save_model(model, folder / "model.onnx")
-            _save_arrays(folder / "inputs.npz", feeds)
-            _save_arrays(
+            save_arrays(folder / "inputs.npz", feeds)
+            save_arrays(
                 folder / "expected.npz", original.converted.converter.program(model).unrounded().run(feeds)
             )
             finding = finding.model_copy(
@@ -52,7 +52,7 @@ def with_reproducers(
 def save_searched_inputs(scenarios: Iterable[Scenario], folder: Path | None) -> None:
     for scenario in scenarios:
         if folder and scenario.source == "searched":
-            _save_arrays(folder / f"{scenario.name}_input" / "inputs.npz", scenario.feeds)
+            save_arrays(folder / f"{scenario.name}_input" / "inputs.npz", scenario.feeds)
 
 
 def _command(finding: Finding, judge: metrics.Judge, options: AuditOptions) -> str:
@@ -66,7 +66,7 @@ def _command(finding: Finding, judge: metrics.Judge, options: AuditOptions) -> s
     return " ".join(words)
 
 
-def _save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     """`numpy.savez` takes names as keywords, so it cannot store a tensor named `file`."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -7,12 +7,13 @@ import onnx_ir as ir
 
 from halfcheck.gpu.formats import FP16, Format
 from halfcheck.gpu.simulation.program import Program
-from halfcheck.rewrites.retype import FLOAT, HALF_TYPES, widen
+from halfcheck.rewrites.retype import FLOAT, HALF_TYPES, all_values, widen
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit.models.conversion import Converted, Converter
 from halfcheck.service.audit.models.load import LoadedModel
 from halfcheck.service.audit.models.naming import UserNames
 from halfcheck.service.audit.models.presumed import Ruin, presume_constants
+from halfcheck.service.audit.models.reference import Reference
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,17 +26,30 @@ class Original:
     arrived_in_fp32: bool
     ruins: Mapping[str, Ruin]
     """The constants whose values the reference has to presume."""
+    quantised: bool = False
+    truth: Reference | None = None
+    """The fp32 model that the upload was made from. Without it, `reference` is the truth."""
+
+    @property
+    def self_compared(self) -> bool:
+        return not self.arrived_in_fp32 and self.truth is None
+
+    @property
+    def has_half_tensors(self) -> bool:
+        return any(value.dtype in HALF_TYPES for value in all_values(self.converted.model))
 
     def refused_nodes(self) -> list[ir.Node]:
         return self.converted.program.schedule.refused_nodes()
 
 
-def original_of(loaded: LoadedModel, half: Format, seed: int) -> Original:
+def original_of(loaded: LoadedModel, half: Format, seed: int, truth: Reference | None = None) -> Original:
+    """A model that is quantised, or has a `truth`, is judged as it stands."""
     upload, stored_in_fp32 = loaded.model, loaded.info.stored_precision == "fp32"
     converter = Converter.for_upload(upload, half, seed)
-    ruins = {} if stored_in_fp32 else presume_constants(upload)
-    source = upload if stored_in_fp32 else widen(upload)
-    arrived_in_fp32 = stored_in_fp32 or not (loaded.info.quantised or _has_half_activations(upload))
+    as_it_stands = loaded.info.quantised or truth is not None
+    ruins = {} if stored_in_fp32 or truth else presume_constants(upload)
+    source = upload if stored_in_fp32 and not as_it_stands else widen(upload)
+    arrived_in_fp32 = not as_it_stands and (stored_in_fp32 or not _has_half_activations(upload))
     if arrived_in_fp32:
         converted = converter.convert(source)
     else:
@@ -43,10 +57,12 @@ def original_of(loaded: LoadedModel, half: Format, seed: int) -> Original:
         converted = Converted(
             converter.program(upload), source, frozenset(in_fp32), converter, is_upload=True
         )
-        if half is not FP16:
+        if half is not FP16 and not as_it_stands:
             converted = converter.with_fp32_ports().convert(source, in_fp32)
     reference = converter.program(source).unrounded()
-    return Original(upload, reference, converted, UserNames(upload), arrived_in_fp32, ruins)
+    return Original(
+        upload, reference, converted, UserNames(upload), arrived_in_fp32, ruins, loaded.info.quantised, truth
+    )
 
 
 def _has_half_activations(model: ir.Model) -> bool:

@@ -126,6 +126,15 @@ class KeepFp32:
 
 
 @dataclass(frozen=True)
+class Restore:
+    """A region of the upload that is taken from its reference."""
+
+    node: str
+    precision: str
+    replaces: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Plan:
     """Rules change the fp32 graph. The other remedies name nodes of the graph that results."""
 
@@ -134,6 +143,8 @@ class Plan:
     kept_fp32: tuple[KeepFp32, ...] = ()
     refused: tuple[RuleSite, ...] = ()
     chunks: tuple[Chunk, ...] = ()
+    restores: tuple[Restore, ...] = ()
+    """These come before the rules."""
 
     @property
     def replaced(self) -> dict[str, Rule]:
@@ -143,6 +154,7 @@ class Plan:
     def changed_nodes(self) -> dict[str, set[str]]:
         """The user's nodes, by the name that `records` gives their rule or remedy."""
         changed = {
+            "restore": {name for each in self.restores for name in each.replaces},
             "rescale": {each.origin for each in self.rescales},
             "keep_fp32": {each.origin for each in self.kept_fp32},
         }
@@ -159,6 +171,14 @@ class Plan:
         return [_joined(records) for records in alike.values()]
 
     def _record_per_node(self, half: str) -> Iterator[Rewrite]:
+        for restore in self.restores:
+            yield Rewrite(
+                rule="restore",
+                nodes=[restore.node],
+                status="kept",
+                reason=f"The reference's nodes take their place, in {restore.precision}.",
+                protects="a departure from the reference",
+            )
         yield from (_rule_record(site, kept=True) for site in self.rules)
         for rescale in self.rescales:
             yield Rewrite(

@@ -11,6 +11,7 @@ from halfcheck.service.audit.diagnose.coverage import computing_nodes, is_half
 from halfcheck.service.audit.diagnose.examine import Diagnosis
 from halfcheck.service.audit.diagnose.proofs import proof_of
 from halfcheck.service.audit.models.conversion import Converted
+from halfcheck.service.audit.models.formats import quantised_matmuls
 from halfcheck.service.audit.repair import shares
 from halfcheck.service.audit.repair.fix import Fix, costs_of
 from halfcheck.service.audit.repair.plan import Plan
@@ -64,12 +65,14 @@ def fixed_model(
         fp16_weight_share=shares.half_weight_share(model),
         matmul_count=len(matmuls),
         fp16_matmul_count=sum(map(shares.in_half, matmuls)),
+        quantised_matmul_count=len(quantised_matmuls(matmuls)),
         fp32_nodes=shares.fp32_nodes(model),
         size_bytes=verification.size_bytes,
         confidence=verdict.confidence(doubts, proof),
         doubts=doubts,
         proof=proof,
-        price=_price(model, diagnosis),
+        # The estimate knows nothing of integer arithmetic.
+        price=None if diagnosis.original.quantised else _price(model, diagnosis),
     )
 
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from halfcheck.service.audit import thresholds, verdict
 from halfcheck.service.audit.devices.trial import Trial, all_runs
+from halfcheck.service.audit.diagnose.departures import section
+from halfcheck.service.audit.diagnose.departures.divergence import Divergence
 from halfcheck.service.audit.diagnose.diagrams import with_diagrams
 from halfcheck.service.audit.diagnose.examine import Diagnosis
 from halfcheck.service.audit.diagnose.findings import in_order, output_findings
@@ -36,7 +38,12 @@ def early_diagnosis(diagnosis: Diagnosis, trial: Trial) -> EarlyDiagnosis:
         (finding for finding in found if finding and finding.severity == "error"), diagnosis.original.names
     )
     summary = wording.summarise(
-        verdict.decide(trial.deciding, None), trial.deciding, trial.runs, errors, None
+        verdict.decide(trial.deciding, None),
+        trial.deciding,
+        trial.runs,
+        errors,
+        None,
+        section.manner(diagnosis.original),
     )
     return EarlyDiagnosis(summary=summary, findings=errors)
 
@@ -49,12 +56,13 @@ def assemble(
     trial: Trial,
     findings: Sequence[Finding],
     fix: Fix,
+    divergence: Divergence | None,
     duration_s: float,
 ) -> Report:
     original, scope = diagnosis.original, diagnosis.scope
     names, runs, deciding = original.names, list(trial.runs), trial.deciding
     infos = [_sample_info(sample, fix.held_out) for sample in diagnosis.samples.scenarios]
-    shared_doubts = list(verdict.doubts_of_evidence(infos, samples.skipped, findings))
+    shared_doubts = [*verdict.doubts_of_evidence(infos, samples.skipped, findings), *section.doubts(original)]
     # One that fails on a sample has nothing more to show on a variant.
     stress = stress_of("original", original.converted, diagnosis) if trial.holds else []
     remedy = "Use the fixed model if it holds on them, and judge that one with `--gate fixed`."
@@ -79,8 +87,11 @@ def assemble(
     tensors += tensor_table("rewritten", converted.model, checked.measurement, names, fix.found.proof)
     rewrites = with_effects(fix.candidate.plan.records(options.precision), tensors, original.reference.model)
     findings = with_applied(findings, fix.candidate.plan)
-    found = in_order([*findings, *output_findings(diagnosis, deciding, fixed_stress)], names)
-    outcome, self_compared = verdict.decide(deciding, fixed), not original.arrived_in_fp32
+    restored = {each.node: each.precision for each in fix.candidate.plan.restores}
+    reference = section.against_reference(divergence, original, restored) if divergence else None
+    ranked = {each.cause.kind for each in divergence.departures} if divergence else set()
+    found = in_order([*findings, *output_findings(diagnosis, deciding, fixed_stress)], names, ranked)
+    outcome, self_compared = verdict.decide(deciding, fixed), original.self_compared
     return Report(
         halfcheck_version=version("halfcheck"),
         created_at=datetime.now(UTC),
@@ -89,9 +100,20 @@ def assemble(
         labels=options.labels,
         verdict=outcome,
         summary=wording.summarise(
-            outcome, deciding, runs, found, None if options.rewrites == "none" else fixed
+            outcome,
+            deciding,
+            runs,
+            found,
+            None if options.rewrites == "none" else fixed,
+            section.manner(original),
         ),
-        basis=wording.basis(infos, deciding, stress + fixed_stress, self_compared=self_compared),
+        basis=wording.basis(
+            infos,
+            deciding,
+            stress + fixed_stress,
+            self_compared=self_compared,
+            as_stored=section.as_stored(original, loaded.info),
+        ),
         confidence=verdict.confidence(doubts, proof),
         doubts=doubts,
         proof=proof,
@@ -111,7 +133,8 @@ def assemble(
         fixed=fixed,
         tradeoffs=list(fix.found.tradeoffs),
         tensors=tensors,
-        notes=[*loaded.notes, *samples.notes, *fix.notes],
+        reference=reference,
+        notes=[*loaded.notes, *(original.truth.notes if original.truth else ()), *samples.notes, *fix.notes],
     )
 
 

@@ -1,7 +1,5 @@
 """What a file is stored in, and how it fares against the fp32 model that it was made from."""
 
-from typing import Literal
-
 from halfcheck.service.audit.report.base import Record
 
 
@@ -40,7 +38,7 @@ class RegionError(Record):
     """The output error when only this region is the candidate's. Null if it was tried only among others."""
     cause: str
     """The kind of its finding, such as `changed_weight` or `activation_outliers`."""
-    restored: Literal["fp16", "fp32"] | None = None
+    restored: str | None = None
     """Its precision in the fixed model, if that takes it from the reference."""
 
 

@@ -17,14 +17,16 @@ def summarise(
     runs: Sequence[Run],
     findings: Sequence[Finding],
     fixed: FixedModel | None,
+    manner: str | None = None,
 ) -> str:
     """`deciding` are the original's half-precision runs, among all `runs`."""
     precision = deciding[0].precision
+    manner = manner or f"in {precision}"
     worst = max(run.error or 0.0 for run in deciding)
     if verdict == "safe":
         warnings = sum(finding.severity == "warning" for finding in findings)
         caveat = f", with {count(warnings, 'warning')} about other inputs or devices" if warnings else ""
-        return f"The model holds in {precision} (error {error(worst)}){caveat}."
+        return f"The model holds {manner} (error {error(worst)}){caveat}."
     failing = [run for run in deciding if not run.passed]
     where = (
         ""
@@ -37,7 +39,7 @@ def summarise(
     figures = [_failing_figure(failing)] if math.isfinite(worst) and failing[0].outputs else []
     figures += [count(causes, "root cause")] if causes else []
     verb = "breaks" if failing[0].outputs else "does not run"
-    broken = f"The model {verb} in {precision}{where}" + (f" ({', '.join(figures)})" if figures else "")
+    broken = f"The model {verb} {manner}{where}" + (f" ({', '.join(figures)})" if figures else "")
     if fixed is None:
         return f"{broken}."
     if verdict == "repaired":
@@ -64,6 +66,7 @@ def basis(
     stress: Sequence[StressResult],
     *,
     self_compared: bool,
+    as_stored: str | None = None,
 ) -> str:
     precision = deciding[0].precision
     measured = [run for run in deciding if run.evidence == "measured" and run.device != "cpu"]
@@ -74,7 +77,11 @@ def basis(
     also = [f"predicted for {' and '.join(predicted)}"] * bool(predicted) + [
         f"measured on {' and '.join(places)}"
     ] * bool(places)
-    how = f"Simulated {precision}" + "".join(f", and {clause}" for clause in also) + "," * bool(also)
+    how = (
+        (as_stored or f"Simulated {precision}")
+        + "".join(f", and {clause}" for clause in also)
+        + "," * bool(also)
+    )
     generated = all(sample.generated for sample in samples)
     sentences = [f"{how} on {count(len(samples), 'generated sample' if generated else 'given sample')}."]
     if not any(run.hardware for run in measured):

@@ -15,9 +15,6 @@ from halfcheck.service.audit.diagnose.departures.weights import built_the_same, 
 from halfcheck.service.audit.report.figures import count, number
 
 _OPS_NAMED = 5
-_BEYOND_QUANTISATION = 0.3
-_WITHIN_WEIGHT_ROUNDING = 2**-8
-"""What bf16's weights give at most. A rebuilt region within it is not called wrong."""
 
 
 def own_error(region: Region, own: OwnErrors) -> float:
@@ -32,7 +29,7 @@ def explain(region: Region, own: OwnErrors) -> Cause:
         return replace(worst, statement=worst.statement + also)
     if storage := region.quantisation:
         statement = f"It is quantised to {storage.name} ({storage.scheme})"
-        if size > _BEYOND_QUANTISATION:
+        if size > thresholds.NEAR_TENSOR:
             remedy = "Check its scales, zero points and weights, or exclude this node from quantisation."
             return Cause(
                 "quantisation_noise", lead, f"{statement}, and is further off than is usual.", remedy
@@ -43,7 +40,7 @@ def explain(region: Region, own: OwnErrors) -> Cause:
         return Cause("wrong_fusion", lead, setting, "Give it the reference's setting.")
     rounded = any(value and value.const_value is not None for node in region.nodes for value in node.inputs)
     same = built_the_same(region)
-    if rounded and size <= (thresholds.SOUND_ERROR if same else _WITHIN_WEIGHT_ROUNDING):
+    if rounded and size <= (thresholds.SOUND_ERROR if same else thresholds.WEIGHT_ROUNDING_ERROR):
         statement = "Its weights are the reference's, rounded, and have too few digits left."
         return Cause("weight_rounding", lead, statement, "Keep this node and its weights in a wider format.")
     how = f"{_ops(region.nodes)} in place of {_ops(region.reference_nodes)}"

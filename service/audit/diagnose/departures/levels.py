@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.rewrites.structure import walk
+from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.compare.grids import GridUse
 from halfcheck.service.audit.compare.lockstep import OwnErrors
 from halfcheck.service.audit.compare.regions import Region
@@ -14,11 +15,6 @@ from halfcheck.service.audit.compare.stepping import constant_array
 from halfcheck.service.audit.diagnose.departures.cause import Cause
 from halfcheck.service.audit.models.formats import matmul_storage
 from halfcheck.service.audit.report.figures import count, number
-
-_FEW_LEVELS = 32
-"""Fewer than five bits."""
-_FAR_APART = 8.0
-_CLIPPED_FROM = 0.01
 
 
 def poor_levels(region: Region, own: OwnErrors) -> Iterator[Cause]:
@@ -36,7 +32,7 @@ def poor_levels(region: Region, own: OwnErrors) -> Iterator[Cause]:
 def _faults(use: GridUse, parts: list[float]) -> Iterator[tuple[str, str, str, float]]:
     seen = f"{number(use.minimum)} to {number(use.maximum)}"
     covered = f"{number(use.lowest)} to {number(use.highest)}"
-    if use.clipping_error >= _CLIPPED_FROM:
+    if use.clipping_error >= thresholds.CLIPPED_FROM:
         yield (
             "saturated_range",
             f"runs from {seen}, but its quantised range ends at {covered}, which clips "
@@ -48,7 +44,7 @@ def _faults(use: GridUse, parts: list[float]) -> Iterator[tuple[str, str, str, f
         return
     span, bulk = use.maximum - use.minimum, use.bulk[1] - use.bulk[0]
     least, most = min(filter(None, parts), default=0.0), max(parts, default=0.0)
-    if least and most >= _FAR_APART * least and least < _FEW_LEVELS * use.step:
+    if least and most >= thresholds.FAR_APART * least and least < thresholds.FEW_LEVELS * use.step:
         yield (
             "shared_scale",
             f"joins parts that reach {number(most)} and {number(least)} under one scale, which leaves the "
@@ -56,7 +52,11 @@ def _faults(use: GridUse, parts: list[float]) -> Iterator[tuple[str, str, str, f
             "Exclude the Concat from quantisation, or bring its parts to one size before it.",
             _rounding(least, use.step),
         )
-    elif span and use.highest - use.lowest >= _FAR_APART * span and span < _FEW_LEVELS * use.step:
+    elif (
+        span
+        and use.highest - use.lowest >= thresholds.FAR_APART * span
+        and span < thresholds.FEW_LEVELS * use.step
+    ):
         yield (
             "wide_range",
             f"runs from {seen}, but its quantised range is {covered}, which leaves it "
@@ -64,7 +64,7 @@ def _faults(use: GridUse, parts: list[float]) -> Iterator[tuple[str, str, str, f
             "Calibrate on inputs like these.",
             _rounding(span, use.step),
         )
-    elif span >= _FAR_APART * bulk and bulk < _FEW_LEVELS * use.step:
+    elif span >= thresholds.FAR_APART * bulk and bulk < thresholds.FEW_LEVELS * use.step:
         yield (
             "activation_outliers",
             f"has outliers of up to {number(max(use.minimum, use.maximum, key=abs))}, which leave the 90% of "
@@ -97,7 +97,11 @@ def _channels_of_one_scale(region: Region) -> Iterator[Cause]:
             integers, floats = (np.moveaxis(constant_array(each), axis, 0) for each in (value, true))
             peaks = np.abs(floats).reshape(len(floats), -1).max(axis=1)
             spans = np.ptp(integers.reshape(len(integers), -1).astype(np.float32), axis=1)
-            starved = (peaks > 0) & (peaks * _FAR_APART <= peaks.max()) & (spans * _FAR_APART <= spans.max())
+            starved = (
+                (peaks > 0)
+                & (peaks * thresholds.FAR_APART <= peaks.max())
+                & (spans * thresholds.FAR_APART <= spans.max())
+            )
             if starved.any():
                 typical = float(np.median(spans[starved]))
                 statement = (

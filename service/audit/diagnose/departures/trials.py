@@ -1,22 +1,26 @@
 """Runs the candidate with some regions taken from the reference, to find the fewest that it needs."""
 
+import math
+import time
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 
+from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.compare.comparison import Comparison, Expectation
 from halfcheck.service.audit.compare.matching import Matching
 from halfcheck.service.audit.compare.regions import Region, joints_of
+from halfcheck.service.audit.diagnose.ranking import Stretch, rank
 
 Limits = Mapping[Expectation, float]
 """The share of the tolerance that each scenario may use."""
-
-_PRUNING_TRIALS = 24
 
 
 class Trials:
     """Each mixture runs once on a scenario, with nothing rounded to half precision."""
 
-    def __init__(self, matching: Matching, regions: Sequence[Region]) -> None:
+    def __init__(self, matching: Matching, regions: Sequence[Region], seconds: float = math.inf) -> None:
+        """After `seconds`, the ranking is not refined and no region is put back."""
+        self._deadline = time.monotonic() + seconds
         self._matching = matching
         self._regions = frozenset(regions)
         self._known: dict[tuple[frozenset[Region], Expectation], Comparison] = {}
@@ -26,12 +30,27 @@ class Trials:
         if key not in self._known:
             route = self._matching.graft.route(joints_of(key[0]))
             outputs = self._matching.stepper.attempt(route, expectation.scenario.feeds)
-            self._known[key] = expectation.compare_outputs(outputs)
+            self._known[key] = expectation.compare_outputs(outputs, detailed=False)
         return self._known[key]
 
     def alone(self, regions: Iterable[Region], expectation: Expectation) -> Comparison:
         """The reference with only these regions taken from the candidate."""
         return self.restoring(self._regions.difference(regions), expectation)
+
+    def stretches(self, suspects: Sequence[Region], expectation: Expectation) -> list[Stretch[Region]]:
+        """The planner's ranking, applied again to each stretch that the outputs would not hold with."""
+
+        def ranked(regions: Sequence[Region]) -> list[Stretch[Region]]:
+            return rank([regions], lambda some: self.alone(some, expectation).tolerance_used)
+
+        most_runs, found = len(self._known) + thresholds.REGION_RANKING_RUNS, ranked(suspects)
+        while len(self._known) < most_runs and time.monotonic() < self._deadline:
+            wide = next((i for i, stretch in enumerate(found) if len(stretch.items) > 1), len(found))
+            if math.hypot(*(stretch.error for stretch in found[wide:])) <= 1:
+                break
+            found[wide : wide + 1] = ranked(found[wide].items)
+            found.sort(key=lambda stretch: -stretch.error)
+        return found
 
     def shortest(self, order: Sequence[Region], limits: Limits) -> int:
         """How long a start of `order` must be to hold."""
@@ -45,8 +64,8 @@ class Trials:
         needed = list(order[: self.shortest(order, limits)])
         # The last was needed to get there, and so is any that fails by itself.
         blocks = [[region for region in needed[:-1] if not self._failed_alone(region, limits)]]
-        for _ in range(_PRUNING_TRIALS):
-            if not blocks or not (block := blocks.pop()):
+        for _ in range(thresholds.PRUNING_RUNS):
+            if not blocks or not (block := blocks.pop()) or time.monotonic() > self._deadline:
                 break
             rest = [region for region in needed if region not in block]
             if not self._failing(rest, limits):
