@@ -55,6 +55,8 @@ class Stepping:
     """Inputs that are one higher in each step after the second."""
     growing: list[str] = field(default_factory=list)
     """Inputs that gain a column in each step after the second."""
+    series: Values = field(default_factory=dict)
+    """Inputs that have a value for each step, along a first axis. A longer run starts over."""
     decoding: Decoding | None = None
     stride: int = 1
     """Steps per call, after the first. A decoder whose tokens are known can take several at once."""
@@ -73,6 +75,11 @@ class SteppedFeeds(Values):
 
 def stepping_of(feeds: Mapping[str, Any]) -> Stepping | None:
     return feeds.stepping if isinstance(feeds, SteppedFeeds) else None
+
+
+def with_series(feeds: Mapping[str, Any]) -> Values:
+    """The inputs as a sample's file has them: with every step's value, where that is given."""
+    return {**feeds, **(feeds.stepping.series if isinstance(feeds, SteppedFeeds) else {})}
 
 
 def stepped_like(feeds: Mapping[str, Any], first: Values) -> Values:
@@ -153,6 +160,8 @@ def _next_inputs(inputs: Values, stepping: Stepping, step: int, outputs: Values)
         changed = {
             name: _following(inputs[name], name, stepping) for name in (*stepping.counting, *stepping.growing)
         }
+    for name, values in stepping.series.items():
+        changed[name] = values[(step + 1) % len(values), ...].astype(inputs[name].dtype)
     inputs = inputs | changed
     if decoding := stepping.decoding:
         known = decoding.tokens

@@ -34,6 +34,8 @@ class CarriedState:
 
 def carried_state(model: ir.Model, feedback: Mapping[str, str]) -> CarriedState:
     """`feedback` has the outputs that are fed back, each with its input."""
+    if not feedback:
+        return CarriedState([], [], [])
     inputs, outputs = ({v.name: v for v in ports} for ports in (model.graph.inputs, model.graph.outputs))
     forward, backward = _edges(model), defaultdict(list)
     for output, name in feedback.items():

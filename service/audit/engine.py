@@ -17,7 +17,9 @@ from halfcheck.service.audit.diagnose.findings import simulated_findings
 from halfcheck.service.audit.diagnose.reproducers import save_searched_inputs, with_reproducers
 from halfcheck.service.audit.errors import CannotRunError
 from halfcheck.service.audit.inputs.domain import domain_of
+from halfcheck.service.audit.inputs.feedback import feedback_of
 from halfcheck.service.audit.inputs.gather import gather_samples
+from halfcheck.service.audit.inputs.steps import with_steps
 from halfcheck.service.audit.models.load import load_model
 from halfcheck.service.audit.models.locate import opened
 from halfcheck.service.audit.models.original import original_of
@@ -54,8 +56,11 @@ def _run_stages(
     samples = gather_samples(path, loaded, options)
     original = original_of(loaded, FORMATS[options.precision], options.seed, truth)
     judge = Judge.of(options, loaded.info, finite_only=original.self_compared)
+    feedback = feedback_of(loaded.model, options.feedback)
     scope = targets.scope(domain_of(loaded.model, samples.scenarios, options.ranges, options.max_dims))
-    orders = orders_of(original, options)
+    scope = scope.over_steps(original.reference.model, samples.scenarios, feedback, options.ranges)
+    orders = orders_of(original, options, feedback)
+    samples = with_steps(samples, original, options)
 
     progress("Measuring every tensor", 0.08)
     diagnosis = examine_samples(original, samples.scenarios, judge, scope, options)

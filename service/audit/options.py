@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 Progress = Callable[[str, float], None]
 """Called with the stage that is starting and the share of the audit that is done, from 0 to 1."""
 
+MOST_STEPS = 10_000
+
 DeviceName = Literal["auto", "none", "webgpu", "cuda", "tensorrt", "migraphx"]
 PredictedDevice = Literal["webgpu", "cuda"]
 Tolerance = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -73,7 +75,7 @@ class AuditSettings(BaseModel):
     budget: PositiveInt = Field(
         default=300, description="Seconds that the search for a repair may take. Its best so far is kept."
     )
-    steps: Annotated[int, Field(gt=0, le=10_000)] | None = Field(
+    steps: Annotated[int, Field(gt=0, le=MOST_STEPS)] | None = Field(
         default=None, description="Steps to run. By default a few if outputs are fed back, and else one."
     )
     feedback: dict[Pattern, Pattern] = Field(

@@ -117,6 +117,10 @@ SAME_IN_FP32 = 1e-4
 """Sums in another order differ by less than this, and any other change by far more."""
 GROWING_ERROR, GROWING_FROM_ERROR = 1.3, 1e-3
 """From a run's second quarter to its last, random errors add up to 1.5 times. Two roundings are noise."""
+STATE_ROUNDS, STATE_WIDENING, LARGEST_STATE = 12, 2.0, 2.0**20
+"""A range that fed-back state cannot leave is sought so often, each time so much wider, up to this size."""
+CACHE_ROUNDOFFS = 8
+"""By so many roundings a cache's bound may exceed its input's, though no cached value can."""
 
 # Task figures
 

@@ -1,8 +1,10 @@
 """Judges a run of many steps a stretch at a time, so that early steps cannot hide a late error."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,51 +14,91 @@ from halfcheck.gpu.interpreter.recording import steps_in
 from halfcheck.gpu.interpreter.steps import Decoding, Stepping
 from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.compare.ties import Ranking
 from halfcheck.service.audit.report.runs import OutputMetrics
 from halfcheck.service.audit.report.steps import Divergence, StepError, StepsResult
 
 _STRETCH_UP_TO_VALUES = 2**18
+_RELATIVE_FIGURES = ("relative_l2", "finite_l2", "worst_column", "least_tolerance")
 
 
-def assess_steps(
-    judge: metrics.Judge,
-    stepping: Stepping,
-    reference: Mapping[str, Any],
-    outputs: Mapping[str, Any] | Exception,
-) -> tuple[list[OutputMetrics], StepsResult]:
-    """Each output's worst figures over the steps, and how the error moves."""
-    count, decoding = stepping.count, stepping.decoding
-    if isinstance(outputs, Exception):
-        return judge.assess(reference, outputs), StepsResult(count=count, errors=[], decodes=bool(decoding))
-    span = math.ceil(count / thresholds.STEP_POINTS)
-    series = {name: _Series(name, judge, span, count) for name in reference}
-    points: dict[int, StepError] = {}
-    divergence = None
-    for step, (expected, given) in enumerate(zip(steps_in(reference), steps_in(outputs), strict=True)):
-        if decoding and not divergence:
-            divergence = _divergence(decoding, expected, given, step)
-        for name, value in expected.items():
-            # A cache comes with the last step only, and holds the errors of all.
-            charted = series[name].started or step == 0 or not points
-            for stretch in series[name].add(step, value, given.get(name)):
-                for point in range(stretch.first // span, stretch.last // span + 1) if charted else ():
-                    points[point] = _joined(
-                        points.get(point), min((point + 1) * span, count), stretch.figures
-                    )
-    errors = [points[point] for point in sorted(points)]
-    result = StepsResult(count=count, errors=errors, decodes=bool(decoding), divergence=divergence)
-    return [each.worst() for each in series.values()], result
+class StepYardstick:
+    """A reference's run, made ready for many runs to be held to it."""
+
+    def __init__(
+        self,
+        judge: metrics.Judge,
+        stepping: Stepping,
+        reference: Mapping[str, Any],
+        rankings: Sequence[Ranking],
+    ) -> None:
+        """`rankings` are those of all the steps, in order."""
+        self.judge, self.count = judge, stepping.count
+        self.span = math.ceil(self.count / thresholds.STEP_POINTS)
+        self._decoding, self._reference = stepping.decoding, reference
+        self._rankings = rankings if stepping.stride == 1 else ()
+        self._sizes: dict[str, list[float]] = defaultdict(list)
+        for outputs in steps_in(reference):
+            for name, value in outputs.items():
+                self._sizes[name].append(_size(value))
+        self._usual = {name: _usual(sizes) for name, sizes in self._sizes.items()}
+
+    def assess(
+        self, outputs: Mapping[str, Any] | Exception, *, detailed: bool
+    ) -> tuple[list[OutputMetrics], StepsResult]:
+        """Each output's worst figures over the steps, and how the error moves."""
+        result = StepsResult(count=self.count, errors=[], decodes=bool(self._decoding))
+        if isinstance(outputs, Exception):
+            return self.judge.assess(self._reference, outputs), result
+        series = {name: _Series(name, self, detailed) for name in self._reference}
+        # A cache comes with the last step only, and holds the errors of all.
+        charted = [name for name in series if len(self._sizes[name]) == self.count] or list(series)
+        points: dict[int, StepError] = {}
+        for step, (expected, given) in enumerate(
+            zip(steps_in(self._reference), steps_in(outputs), strict=True)
+        ):
+            if self._decoding and not result.divergence:
+                result.divergence = _divergence(self._decoding, expected, given, step)
+            for name, value in expected.items():
+                for steps, figures in series[name].add(step, value, given.get(name)):
+                    for point in {each // self.span for each in steps} if name in charted else ():
+                        last = min((point + 1) * self.span, self.count)
+                        points[point] = _joined(points.get(point), last, figures)
+        result.errors = [points[point] for point in sorted(points)]
+        return [each.worst() for each in series.values()], result
+
+    def rankings(self, steps: range) -> list[Ranking]:
+        each = len(self._rankings) // self.count
+        of_steps = self._rankings[steps.start * each : steps.stop * each]
+        alike = [of_steps[index::each] for index in range(each)]
+        return [
+            replace(group[0], scores=np.concatenate([ranking.scores for ranking in group]))
+            for group in alike
+            if len({ranking.scores.shape for ranking in group}) == 1
+        ]
+
+    def weight(self, name: str, steps: range) -> float:
+        """What a quiet stretch's errors count for. As in a batch, a row may be some times further off."""
+        sizes, usual = self._sizes[name][steps.start : steps.stop], self._usual[name]
+        if not (any(sizes) and usual):
+            return 1.0
+        share = math.sqrt(statistics.fmean(size * size for size in sizes)) / usual
+        as_a_row = min(1, share / thresholds.ROW_FLOOR) / thresholds.WORST_ROW_FACTOR
+        return min(1, max(share, as_a_row))
 
 
-def error_grows(results: Iterable[StepsResult | None]) -> bool:
-    """Whether the error is still rising at the end of the longest of these runs."""
-    longest = max(filter(None, results), key=lambda result: result.count, default=None)
-    errors = [point.error for point in longest.errors] if longest else []
-    quarter = max(1, len(errors) // 4)
-    early, late = (sum(part) / quarter for part in (errors[quarter : 2 * quarter], errors[-quarter:]))
-    return (
-        late > thresholds.GROWING_ERROR * early and late > thresholds.GROWING_FROM_ERROR and len(errors) > 2
-    )
+def _size(values: Any) -> float:
+    """The root mean square, without masks and bans."""
+    if not isinstance(values, np.ndarray) or values.dtype.kind != "f":
+        return 0.0
+    ordinary = values[(values > thresholds.MASKED_BELOW) & (values < np.inf)].astype(np.float64)
+    return math.sqrt(ordinary @ ordinary / max(ordinary.size, 1))
+
+
+def _usual(sizes: list[float]) -> float:
+    """The median, which one huge step cannot move. Steps in which the signal has died away are left out."""
+    first_few = statistics.median_low(sizes[: thresholds.DEFAULT_STEPS])
+    return statistics.median_low([size for size in sizes if size >= thresholds.ROW_FLOOR * first_few])
 
 
 def _joined(point: StepError | None, step: int, figures: OutputMetrics) -> StepError:
@@ -64,59 +106,56 @@ def _joined(point: StepError | None, step: int, figures: OutputMetrics) -> StepE
     return StepError(step=step, error=max(error, figures.relative_l2), passed=passed and figures.passed)
 
 
-@dataclass(frozen=True)
-class _Stretch:
-    first: int
-    last: int
-    figures: OutputMetrics
-
-
+@dataclass
 class _Series:
     """One output, gathered until there is enough of it to judge."""
 
-    def __init__(self, name: str, judge: metrics.Judge, span: int, count: int) -> None:
-        self.started = False
-        self._name, self._judge, self._span, self._count = name, judge, span, count
+    name: str
+    run: StepYardstick
+    detailed: bool
+
+    def __post_init__(self) -> None:
         self._pending: list[tuple[Any, Any]] = []
         self._worst: list[OutputMetrics] = []
         self._agreement: list[float] = []
-        self._loudest: list[tuple[Any, Any]] = []
-        self._peak = 0.0
 
-    def add(self, step: int, expected: Any, given: Any) -> Iterator[_Stretch]:
-        self.started = True
+    def add(self, step: int, expected: Any, given: Any) -> Iterator[tuple[range, OutputMetrics]]:
         joinable = _same_shape(expected, given) and expected.size > 0
         if self._pending and not (joinable and _same_shape(expected, self._pending[0][0])):
-            yield self._judged(step - 1)
+            yield self._judged(step)
         self._pending.append((expected, given))
-        size, left = expected.size if joinable else _STRETCH_UP_TO_VALUES, self._count - 1 - step
+        size, left = expected.size if joinable else _STRETCH_UP_TO_VALUES, self.run.count - 1 - step
         enough = min(len(self._pending), left) * size >= thresholds.LEAST_VALUES_JUDGED
         full = len(self._pending) * size >= _STRETCH_UP_TO_VALUES
-        if not left or full or (enough and (step + 1) % self._span == 0):
-            yield self._judged(step)
+        if not left or full or (enough and (step + 1) % self.run.span == 0):
+            yield self._judged(step + 1)
 
     def worst(self) -> OutputMetrics:
-        agreement = sum(self._agreement) / len(self._agreement) if self._agreement else None
+        agreement = statistics.fmean(self._agreement) if self._agreement else None
         return self._worst[0].model_copy(update={"top1_agreement": agreement})
 
-    def _judged(self, last: int) -> _Stretch:
+    def _judged(self, stop: int) -> tuple[range, OutputMetrics]:
         pairs, self._pending = self._pending, []
-        figures, peak = self._assess(pairs), max(_peak(expected) for expected, _ in pairs)
-        if peak >= self._peak and _same_shape(*pairs[0]):
-            self._loudest, self._peak = pairs, peak
-        elif peak < thresholds.ROW_FLOOR * self._peak and _same_shape(*pairs[0], self._loudest[0][0]):
-            # A signal that has died away has no digits left to keep. It counts as quiet rows in a batch do.
-            figures = figures if figures.passed else self._assess(self._loudest + pairs)
-        if figures.mismatches is None and _same_shape(*pairs[0]):
-            shape = list(pairs[0][0].shape)
-            figures = figures.model_copy(update={"shape": shape, "reference_shape": shape})
+        steps = range(stop - len(pairs), stop)
+        expected, given = pairs[0] if len(pairs) == 1 else map(_as_batch, zip(*pairs, strict=True))
+        yardstick = metrics.Yardstick(self.run.judge, {self.name: expected}, self.run.rankings(steps))
+        (figures,) = yardstick.assess({self.name: given}, detailed=self.detailed)
+        if not figures.mismatches and _same_shape(*pairs[0]):
+            figures = _weighted(figures, self.run.weight(self.name, steps))
+            figures.shape = figures.reference_shape = list(pairs[0][0].shape)
         self._worst = metrics.worst([self._worst, [figures]]) if self._worst else [figures]
         self._agreement += [] if figures.top1_agreement is None else [figures.top1_agreement]
-        return _Stretch(last - len(pairs) + 1, last, figures)
+        return steps, figures
 
-    def _assess(self, pairs: list[tuple[Any, Any]]) -> OutputMetrics:
-        expected, given = pairs[0] if len(pairs) == 1 else map(_as_batch, zip(*pairs, strict=True))
-        return self._judge.assess({self._name: expected}, {self._name: given})[0]
+
+def _weighted(figures: OutputMetrics, weight: float) -> OutputMetrics:
+    if weight == 1:
+        return figures
+    scaled = {name: value * weight for name in _RELATIVE_FIGURES if (value := getattr(figures, name))}
+    passed = scaled.get("least_tolerance", 0) <= figures.tolerance
+    return figures.model_copy(
+        update=scaled | {"passed": passed, "failure": None if passed else figures.failure}
+    )
 
 
 def _same_shape(*values: Any) -> bool:
@@ -125,12 +164,6 @@ def _same_shape(*values: Any) -> bool:
 
 def _as_batch(steps: tuple[Array, ...]) -> Array:
     return np.concatenate(steps) if steps[0].ndim > 1 else np.stack(steps).reshape(len(steps), -1)
-
-
-def _peak(values: Any) -> float:
-    if not isinstance(values, np.ndarray) or values.dtype.kind != "f":
-        return 0.0
-    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
 
 
 def _divergence(

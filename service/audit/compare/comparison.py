@@ -1,16 +1,21 @@
 """Two programs on a scenario: the reference, and one that is held to it."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 from halfcheck.gpu.interpreter.schedule import Schedule
+from halfcheck.gpu.interpreter.steps import stepping_of
 from halfcheck.gpu.measure.paired import Measurement, run_paired
 from halfcheck.gpu.simulation.program import Outputs, Program
 from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.compare.by_step import StepYardstick
+from halfcheck.service.audit.compare.kinds import Task, tasks_of
+from halfcheck.service.audit.compare.task_figures import Tally, tally
 from halfcheck.service.audit.compare.ties import Ranking
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.report.runs import OutputMetrics
+from halfcheck.service.audit.report.steps import StepsResult
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,9 @@ class Comparison:
     outputs: list[OutputMetrics]
     measurement: Measurement = field(default_factory=Measurement)
     """Of each tensor. Empty unless the two ran side by side."""
+    steps: StepsResult | None = None
+    tallies: Mapping[Task, Tally] = field(default_factory=dict)
+    """What the task figures are made of. Empty for a trial."""
 
     @property
     def passed(self) -> bool:
@@ -39,7 +47,14 @@ class Expectation:
         self.outputs = outputs
         self.judge = judge
         self.rankings = rankings
-        self._yardstick = metrics.Yardstick(judge, outputs, rankings)
+        stepping = stepping_of(scenario.feeds)
+        self._yardstick = (
+            StepYardstick(judge, stepping, outputs, rankings)
+            if stepping
+            else metrics.Yardstick(judge, outputs, rankings)
+        )
+        fed_back = stepping.feedback if stepping else ()
+        self._tasks = [] if scenario.is_derived else tasks_of(outputs, judge.output_kinds, fed_back)
         # A result goes when its graph does, so that the candidates of a search are not kept alive.
         self._results: WeakKeyDictionary[Schedule, dict[object, Comparison]] = WeakKeyDictionary()
 
@@ -48,13 +63,19 @@ class Expectation:
         return known or self.record(program, program.attempt(self.scenario.feeds))
 
     def compare_outputs(self, outputs: Outputs | Exception, *, detailed: bool = True) -> Comparison:
-        return Comparison(self.scenario, self._yardstick.assess(outputs, detailed=detailed))
+        tallies = (
+            tally(self._tasks, self.outputs, outputs) if detailed and outputs is not self.outputs else {}
+        )
+        if isinstance(self._yardstick, StepYardstick):
+            assessed, steps = self._yardstick.assess(outputs, detailed=detailed)
+            return Comparison(self.scenario, assessed, steps=steps, tallies=tallies)
+        return Comparison(self.scenario, self._yardstick.assess(outputs, detailed=detailed), tallies=tallies)
 
     def measure(self, program: Program, *, own_errors: bool) -> Comparison:
         """Compare every tensor too, with the same graph unrounded."""
         paired = run_paired(program, self.scenario.feeds, own_errors=own_errors)
         self.record(program.unrounded(), paired.unrounded)
-        return Comparison(self.scenario, self.record(program, paired.rounded).outputs, paired.measurement)
+        return replace(self.record(program, paired.rounded), measurement=paired.measurement)
 
     def record(self, program: Program, outputs: Outputs | Exception) -> Comparison:
         """Compare what `program` gave in a run that was made anyway."""

@@ -16,6 +16,7 @@ from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.options import AuditSettings
 from halfcheck.service.audit.report import ModelInfo
 from halfcheck.service.audit.report.runs import OutputMetrics
+from halfcheck.service.audit.report.tasks import OutputKind
 
 Array = NDArray[Any]
 
@@ -35,16 +36,23 @@ class Judge:
     output_tolerances: Mapping[str, float] = field(default_factory=dict)
     finite_only: bool = False
     """For a model that is its own reference, where a NaN that both runs give is no agreement."""
+    output_kinds: Mapping[str, OutputKind] = field(default_factory=dict)
 
     @classmethod
     def of(cls, settings: AuditSettings, model: ModelInfo, *, finite_only: bool) -> Self:
         outputs = [port.name for port in model.outputs]
-        for name in settings.output_tolerances:
-            if name not in outputs:
+        for what, names in (("tolerance", settings.output_tolerances), ("kind", settings.output_kinds)):
+            if unknown := [name for name in names if name not in outputs]:
                 raise UnusableInputError(
-                    f"A tolerance is set for {name!r}, but the model's outputs are {outputs}."
+                    f"A {what} is set for {unknown[0]!r}, but the model's outputs are {outputs}."
                 )
-        return cls(FORMATS[settings.precision], settings.tolerance, settings.output_tolerances, finite_only)
+        return cls(
+            FORMATS[settings.precision],
+            settings.tolerance,
+            settings.output_tolerances,
+            finite_only,
+            settings.output_kinds,
+        )
 
     def assess(
         self, reference: Mapping[str, Any], outputs: Mapping[str, Any] | Exception

@@ -20,6 +20,7 @@ from halfcheck.service.audit.diagnose.proofs import Scope, breaking_input
 from halfcheck.service.audit.diagnose.trials import Fault, diagnose
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.inputs.scenario import Scenario
+from halfcheck.service.audit.inputs.steps import longer_runs
 from halfcheck.service.audit.inputs.variants import variants_of
 from halfcheck.service.audit.models.original import Original
 from halfcheck.service.audit.options import AuditSettings
@@ -89,6 +90,8 @@ def stress(diagnosis: Diagnosis, settings: AuditSettings, *, holds: bool) -> Dia
             diagnosis = with_variant(diagnosis, variant)
             if variant not in diagnosis.variants.rejected:
                 break
+    for variant in longer_runs(diagnosis.samples.scenarios[0], original.reference.model):
+        diagnosis = with_variant(diagnosis, variant)
     program = original.converted.program
     if diagnosis.proof and diagnosis.proof.gaps and diagnosis.variants.holds(scope.programs(program)):
         return with_breaking_input(diagnosis, program) or diagnosis

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -17,6 +17,7 @@ from halfcheck.rewrites.bounds import Analysis, Domain, analyse
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit import thresholds
+from halfcheck.service.audit.diagnose.fed_back import Feedback, closed_domain, with_state_gaps
 from halfcheck.service.audit.inputs.domain import describe_domain
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.inputs.search import search
@@ -32,6 +33,16 @@ class Scope:
     arithmetics: tuple[Arithmetic, ...] = (IDEAL,)
     half_sums: bool = False
     """Some target adds up its MatMuls in half precision."""
+    feedback: Feedback = field(default_factory=dict)
+    """Outputs, each with the input that gets it in the next step."""
+
+    def over_steps(
+        self, model: ir.Model, samples: Sequence[Scenario], feedback: Feedback, given: Collection[str]
+    ) -> "Scope":
+        """`given` names the inputs whose ranges the user set."""
+        return replace(
+            self, domain=closed_domain(model, self.domain, samples, feedback, given), feedback=feedback
+        )
 
     def programs(self, program: Program) -> list[Program]:
         """One for each arithmetic that may do worse on this graph, after the ideal one."""
@@ -39,7 +50,8 @@ class Scope:
         return [program, *(each for each in on_devices if each.departures.kernels)]
 
     def analyse(self, model: ir.Model) -> Analysis:
-        return analyse(model, self.domain, half_sums=self.half_sums)
+        one_step = analyse(model, self.domain, half_sums=self.half_sums)
+        return with_state_gaps(one_step, model, self.domain, self.feedback)
 
 
 def proof_of(analysis: Analysis, scope: Scope, names: UserNames) -> Proof:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shlex
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from halfcheck.gpu.interpreter.steps import stepping_of, with_series
 from halfcheck.gpu.measure import statistics
 from halfcheck.gpu.simulation.program import Program
 from halfcheck.rewrites.structure import walk
@@ -17,6 +19,7 @@ from halfcheck.rewrites.structure.cut import cut_out
 from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.diagnose.findings import Shown
 from halfcheck.service.audit.errors import CannotRunError
+from halfcheck.service.audit.inputs.feedback import is_named_cache
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.models.original import Original
 from halfcheck.service.audit.models.save import save_model
@@ -38,12 +41,12 @@ def with_reproducers(
             name = re.sub(r"\W", "_", f"{next(numbers)}_{finding.kind}_{finding.op_type}", flags=re.ASCII)
             folder = options.reproducers / name
             save_model(model, folder / "model.onnx")
-            save_arrays(folder / "inputs.npz", feeds)
+            save_arrays(folder / "inputs.npz", with_series(feeds))
             save_arrays(
                 folder / "expected.npz", original.converted.converter.program(model).unrounded().run(feeds)
             )
             finding = finding.model_copy(
-                update={"reproducer": name, "command": _command(finding, judge, options)}
+                update={"reproducer": name, "command": _command(finding, judge, options) + _step_flags(feeds)}
             )
         findings.append(finding)
     return findings
@@ -64,6 +67,13 @@ def _command(finding: Finding, judge: metrics.Judge, options: AuditOptions) -> s
     if finding.device:
         words.append(f"--{'device' if finding.evidence == 'measured' else 'predict'} {finding.device}")
     return " ".join(words)
+
+
+def _step_flags(feeds: Mapping[str, Any]) -> str:
+    if not (stepping := stepping_of(feeds)):
+        return ""
+    named = (f"{out}={name}" for out, name in stepping.feedback.items() if not is_named_cache(out, name))
+    return f" --steps {stepping.count}" + "".join(f" --feedback {shlex.quote(pair)}" for pair in named)
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:

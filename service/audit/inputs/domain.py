@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from halfcheck.gpu.interpreter.steps import with_series
 from halfcheck.rewrites.bounds import Domain, InputKind, InputRange, table_limits
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.inputs.roles import Kind, Role, role_of
@@ -76,7 +77,7 @@ def _holds_numbers(value: ir.Value) -> bool:
 
 
 def _arrays(sample: Scenario, value: ir.Value) -> list[NDArray[Any]]:
-    given = sample.feeds.get(value.name or "")
+    given = with_series(sample.feeds).get(value.name or "")
     if given is None and value.const_value is not None:
         given = value.const_value.numpy()
     arrays = [

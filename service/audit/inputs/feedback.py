@@ -75,7 +75,7 @@ def stepping_for(model: ir.Model, feeds: Mapping[str, Any], feedback: dict[str, 
         return Stepping(count, feedback, {n: np.ones_like(feeds[n]) for n in free if n in _CACHE_SWITCHES})
     later = _LaterSteps(free, feeds, prompt, has_cache=bool(feedback), cache_grows=cache_grows)
     decoding = Decoding(logits, prompt, later.last) if logits else None
-    return Stepping(count, feedback, later.second, later.counting, later.growing, decoding)
+    return Stepping(count, feedback, later.second, later.counting, later.growing, decoding=decoding)
 
 
 def _by_preference(names: Mapping[str, ir.Value]) -> list[str]:

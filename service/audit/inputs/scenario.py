@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from halfcheck.gpu.interpreter.steps import with_series
+
 Source = Literal["given", "generated", "variant", "searched"]
 
 
@@ -25,7 +27,7 @@ class Scenario:
     @property
     def digest(self) -> str:
         digest = hashlib.sha256()
-        for name, value in sorted(self.feeds.items()):
+        for name, value in sorted(with_series(self.feeds).items()):
             for array in map(np.ascontiguousarray, value if isinstance(value, list) else [value]):
                 digest.update(repr((name, array.dtype.name, array.shape)).encode())
                 digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from halfcheck.gpu.formats import Array
 from halfcheck.gpu.interpreter.recording import steps_in
-from halfcheck.gpu.interpreter.steps import LaterStepError, SteppedFeeds
+from halfcheck.gpu.interpreter.steps import LaterStepError, SteppedFeeds, Stepping, stepping_of
 from halfcheck.gpu.runtime import RunError
 from halfcheck.gpu.simulation.program import Outputs, Program
 from halfcheck.rewrites.structure.state import carried_state
@@ -19,40 +19,53 @@ from halfcheck.service.audit.inputs.feedback import feedback_of, stepping_for
 from halfcheck.service.audit.inputs.gather import Samples
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.models.files import listing
+from halfcheck.service.audit.models.original import Original
+from halfcheck.service.audit.models.reference import feeds_for
 from halfcheck.service.audit.options import AuditSettings
 from halfcheck.service.audit.report.figures import count
 
 
-def with_steps(samples: Samples, reference: Program, settings: AuditSettings) -> Samples:
+def with_steps(samples: Samples, original: Original, settings: AuditSettings) -> Samples:
     """The samples as runs of as many steps as the settings or the model call for, and notes on that."""
-    model = reference.model
+    model = original.reference.model
     feedback = feedback_of(model, settings.feedback)
-    steps = settings.steps or (thresholds.DEFAULT_STEPS if feedback else 1)
-    if steps == 1:
+    if settings.io == "half" and (ports := carried_state(model, feedback).ports):
+        kept = f"{listing(ports)} keep their types in the fixed model, since they carry its state."
+        samples = replace(samples, notes=[*samples.notes, kept])
+    if settings.steps == 1 or not (settings.steps or feedback):
         unused = ["Only one step was run, so no output was fed back."] if feedback else []
-        return replace(samples, notes=samples.notes + unused)
+        firsts = [replace(sample, feeds=dict(sample.feeds)) for sample in samples.scenarios]
+        return replace(samples, scenarios=firsts, notes=samples.notes + unused)
     scenarios, notes, ends = [], [], sorted(samples.end_tokens)
     for sample in samples.scenarios:
-        stepping = stepping_for(model, sample.feeds, feedback, steps)
-        if not feedback and not stepping.decoding:
-            raise UnusableInputError(
-                f"{steps:,} steps were asked for, but no output is known to lead to a next step. "
-                "Name one with `--feedback OUTPUT=INPUT`."
-            )
-        feeds = SteppedFeeds(sample.feeds, stepping)
+        feeds = _stepped(sample, model, feedback, settings.steps)
         try:
-            feeds = _with_tokens(feeds, reference, ends)
+            feeds = _with_tokens(feeds, original, ends)
         except LaterStepError as failure:
             if settings.steps or settings.feedback:
                 raise UnusableInputError(f"The model fails in fp32 on '{sample.name}'. {failure}") from None
-            feeds = _with_tokens(feeds.having(count=failure.steps_done), reference, ends)
+            feeds = _with_tokens(feeds.having(count=failure.steps_done), original, ends)
             done = count(failure.steps_done, "step")
             notes.append(f"'{sample.name}' ran only {done}, since the model then fails in fp32. {failure}")
         except RunError:
             return samples  # The diagnosis reports a first step that fails.
         scenarios.append(replace(sample, feeds=feeds))
-    said = _note(feeds.having(count=steps), asked=bool(settings.steps))
-    return replace(samples, scenarios=scenarios, notes=[*samples.notes, said, *notes])
+        notes.insert(0, _note(feeds, asked=bool(settings.steps)))
+    return replace(samples, scenarios=scenarios, notes=[*samples.notes, *dict.fromkeys(notes)])
+
+
+def _stepped(sample: Scenario, model: ir.Model, feedback: dict[str, str], steps: int | None) -> SteppedFeeds:
+    given = stepping_of(sample.feeds) or Stepping(1)
+    steps = steps or (given.count if given.count > 1 else thresholds.DEFAULT_STEPS)
+    stepping = replace(stepping_for(model, sample.feeds, feedback, steps), series=given.series)
+    if not feedback and not stepping.decoding:
+        raise UnusableInputError(
+            f"{steps:,} steps were asked for, but no output is known to lead to a next step. "
+            "Name one with `--feedback OUTPUT=INPUT`."
+        )
+    if stepping.decoding and stepping.decoding.input in given.series:
+        stepping = replace(stepping, decoding=None)
+    return SteppedFeeds(sample.feeds, stepping)
 
 
 def greedy_tokens(program: Program, feeds: SteppedFeeds) -> tuple[Array, Outputs]:
@@ -64,19 +77,24 @@ def greedy_tokens(program: Program, feeds: SteppedFeeds) -> tuple[Array, Outputs
     return np.stack(picks), outputs
 
 
-def _with_tokens(feeds: SteppedFeeds, reference: Program, ends: list[int]) -> SteppedFeeds:
-    decoding = feeds.stepping.decoding
+def _with_tokens(feeds: SteppedFeeds, original: Original, ends: list[int]) -> SteppedFeeds:
+    own, decoding = original.reference, feeds.stepping.decoding
     if decoding is None:
-        reference.run(feeds.having(count=min(2, feeds.stepping.count)))  # What is fed back must fit.
+        own.run(feeds.having(count=min(2, feeds.stepping.count)))  # What is fed back must fit.
         return feeds
-    tokens, outputs = greedy_tokens(reference, feeds)
+    truth = original.truth.program if original.truth else own
+    typed = feeds_for(truth.model.graph, feeds)
+    tokens, outputs = greedy_tokens(truth, SteppedFeeds(typed, feeds.stepping))
     feeds = feeds.having(decoding=replace(decoding, tokens=tokens, ends=ends))
     strided = feeds.having(stride=thresholds.TOKENS_PER_CALL)
-    return (
-        strided
-        if _worth_striding(feeds, reference, outputs) and _gives(reference, strided, outputs)
-        else feeds
-    )
+    if not all(_worth_striding(feeds, each, outputs) for each in (truth, own)):
+        return feeds
+    if not _gives(truth, SteppedFeeds(typed, strided.stepping), outputs):
+        return feeds
+    # A model that quantises its activations scales them by all the tokens of a call.
+    few = min(feeds.stepping.count, thresholds.DEFAULT_STEPS)
+    alike = truth is own or _gives(own, strided.having(count=few), own.run(feeds.having(count=few)))
+    return strided if alike else feeds
 
 
 def _worth_striding(feeds: SteppedFeeds, reference: Program, outputs: Outputs) -> bool:
@@ -119,16 +137,21 @@ def _note(feeds: SteppedFeeds, *, asked: bool) -> str:
         parts.append(f"'{pairs[0][0]}' was fed back to '{pairs[0][1]}'{more}")
     if decoding := stepping.decoding:
         parts.append(f"'{decoding.input}' got the reference's greedy picks from '{decoding.logits}'")
-    if moved := [name for name in stepping.second if not decoding or name != decoding.input]:
+    if stepping.series:
+        given = len(next(iter(stepping.series.values())))
+        again = ", over and over" if given < stepping.count else ""
+        parts.append(f"{listing(list(stepping.series))} took the sample's {given:,} values in turn{again}")
+    handled = {*stepping.feedback.values(), *stepping.series, decoding and decoding.input}
+    if moved := [name for name in stepping.second if name not in handled]:
         parts.append(f"{listing(moved)} followed the steps")
-    if same := [name for name in feeds if name not in {*stepping.second, *stepping.feedback.values()}]:
+    if same := [name for name in feeds if name not in handled and name not in moved]:
         parts.append(f"{listing(same)} stayed the same in every step")
     if stepping.stride > 1:
         parts.append(
             f"the simulation took up to {stepping.stride} tokens per call, which in fp32 gives the same"
         )
     advice = "" if asked else " Set the number with `--steps N`."
-    return f"Each sample ran {stepping.count:,} steps: {'; '.join(parts)}.{advice}"
+    return f"Ran {count(stepping.count, 'step')}: {'; '.join(parts)}.{advice}"
 
 
 def longer_runs(sample: Scenario, model: ir.Model) -> Iterator[Scenario]:

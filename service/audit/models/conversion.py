@@ -11,6 +11,7 @@ import onnx_ir as ir
 from halfcheck.gpu.formats import Format
 from halfcheck.gpu.interpreter import schemas
 from halfcheck.gpu.interpreter.schedule import Schedule
+from halfcheck.gpu.interpreter.steps import stepped_like
 from halfcheck.gpu.simulation.program import Program
 from halfcheck.rewrites.convert import HalfSlots, RuntimeSlots, to_half
 from halfcheck.rewrites.retype import FLOAT, HALF_TYPES, source_of
@@ -74,10 +75,11 @@ def typed_for(model: ir.Model, feeds: Mapping[str, Any]) -> dict[str, Any]:
     """Feeds for a copy of a graph whose float inputs have other types."""
     floats = {v.name: v.dtype.numpy() for v in model.graph.inputs if v.dtype in (FLOAT, *HALF_TYPES)}
     with np.errstate(over="ignore"):
-        return {
+        typed = {
             k: v.astype(floats[k], copy=False) if k in floats and isinstance(v, np.ndarray) else v
             for k, v in feeds.items()
         }
+    return stepped_like(feeds, typed)
 
 
 def _runtime_slots(model: ir.Model) -> RuntimeSlots:

@@ -31,6 +31,10 @@ class Risk(Enum):
         "error that builds up in a loop",
         "This updates a loop's state, where each step's rounding adds to the last.",
     )
+    FED_BACK = (
+        "error that builds up over steps",
+        "This updates state that is fed back, where each step's rounding adds to the last.",
+    )
     STREAM = (
         "overflow of a residual stream",
         "Nothing bounds a residual stream, and other inputs can make it far larger than the samples did.",

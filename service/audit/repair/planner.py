@@ -9,6 +9,7 @@ from halfcheck.rewrites.convert import has_type
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.rescale import can_rescale
 from halfcheck.rewrites.structure import walk
+from halfcheck.rewrites.structure.state import carried_state
 from halfcheck.rewrites.structure.streams import Stream
 from halfcheck.service.audit.diagnose.risks import loses_epsilon
 from halfcheck.service.audit.diagnose.suspects import OVERFLOW_KINDS
@@ -86,6 +87,7 @@ def _regions_at_risk(
     nodes = {node.name or "": node for node in model.graph.all_nodes()}
     yield from ordered_regions(problem, model)
     yield from regions.digit_regions(model, reach)
+    yield Region(Risk.FED_BACK, carried_state(model, problem.scope.feedback).nodes, replaceable=False)
     if half.overflows_in_practice:
         yield from regions.range_regions(model, reach, streams)
     for fault in problem.faults:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from halfcheck.gpu.measure.ranges import Ranges
 from halfcheck.rewrites.bounds import Analysis
+from halfcheck.rewrites.structure.state import carried_state
 from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.compare.comparison import Expectation
 from halfcheck.service.audit.diagnose.proofs import Scope
@@ -70,7 +71,7 @@ def _matching_nodes(patterns: Iterable[str], names: UserNames) -> frozenset[str]
     return frozenset(found)
 
 
-def orders_of(original: Original, settings: AuditSettings) -> Orders:
+def orders_of(original: Original, settings: AuditSettings, feedback: Mapping[str, str]) -> Orders:
     source, converter = original.reference.model, original.converted.converter
     half, types = (
         converter.half.dtype,
@@ -84,6 +85,7 @@ def orders_of(original: Original, settings: AuditSettings) -> Orders:
         tensors = {
             v.name for v in (*source.graph.inputs, *source.graph.outputs) if isinstance(v.type, ir.TensorType)
         }
+        tensors -= set(carried_state(source, feedback).ports)
         types |= {
             name: half for name, dtype in types.items() if dtype == ir.DataType.FLOAT and name in tensors
         }

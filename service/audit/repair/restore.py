@@ -96,7 +96,9 @@ def _planned(repair: Repair, mended: _Mended) -> Fix:
     judge = diagnosis.samples.expectations[0].judge
     again = examine_samples(original, diagnosis.samples.scenarios, judge, diagnosis.scope, options)
     again = stress(again, options, holds=again.samples.holds([converted.program]))
-    return replace(repair, diagnosis=again, orders=orders_of(original, options)).run()
+    return replace(
+        repair, diagnosis=again, orders=orders_of(original, options, diagnosis.scope.feedback)
+    ).run()
 
 
 def _cheapest(repair: Repair, mended: _Mended, divergence: Divergence) -> Fix:

@@ -10,11 +10,14 @@ from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.rescale import can_rescale
 from halfcheck.rewrites.rule import Purpose, Rule
 from halfcheck.rewrites.structure import walk
+from halfcheck.rewrites.structure.state import carried_state
 from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.compare.comparison import compare_all
 from halfcheck.service.audit.devices.faults import device_faults
 from halfcheck.service.audit.devices.runs import fallbacks
 from halfcheck.service.audit.devices.target import Target
+from halfcheck.service.audit.diagnose.fed_back import still_rising
 from halfcheck.service.audit.repair.accuracy import Budget, Point, Shopping
 from halfcheck.service.audit.repair.build import Candidate, build
 from halfcheck.service.audit.repair.cost import Costs
@@ -65,10 +68,14 @@ def _plan(problem: Problem, draft: Draft, targets: Sequence[Target], costs: Cost
         guessing = draft_of(problem, draft.plan, draft.model, replace(draft.reach, to_the_proof=False))
         if (other := _protect(problem, guessing, costs, budget))[1].beats(start):
             shopping, start, proof = other
+    analysed, heavy = start, carried_state(draft.model, problem.scope.feedback).heavy
+    if heavy and still_rising(compare_all(start.candidate.converted.program, problem.expectations)):
+        shopping = replace(shopping, kept={**shopping.kept, **dict.fromkeys(heavy, Risk.FED_BACK)})
+        start = shopping.point()
     best, tried = shopping.improve(start)
     if best.on_samples > 1:
         return Found(best.candidate, False, tradeoffs=_front(tried, problem, costs))
-    found = Found(best.candidate, True, proof if best is start else None)
+    found = Found(best.candidate, True, proof if best is analysed else None)
     measured = [target for target in targets if target.evidence == "measured"]
     for _ in range(thresholds.DEVICE_ROUNDS if measured else 0):
         converted = found.candidate.converted

@@ -12,6 +12,7 @@ from halfcheck.service.audit.diagnose.departures import section
 from halfcheck.service.audit.diagnose.departures.divergence import Divergence
 from halfcheck.service.audit.diagnose.diagrams import with_diagrams
 from halfcheck.service.audit.diagnose.examine import Diagnosis
+from halfcheck.service.audit.diagnose.fed_back import doubts_of_state
 from halfcheck.service.audit.diagnose.findings import in_order, output_findings
 from halfcheck.service.audit.diagnose.proofs import proof_of
 from halfcheck.service.audit.diagnose.wording import describe
@@ -26,6 +27,7 @@ from halfcheck.service.audit.report import Report, SampleInfo, wording
 from halfcheck.service.audit.report.confidence import Doubt
 from halfcheck.service.audit.report.findings import EarlyDiagnosis, Finding
 from halfcheck.service.audit.report.tensors import tensor_table, with_effects
+from halfcheck.service.audit.report.texts import with_texts
 
 _FAILS = Doubt(
     reason="It does not hold on the samples.", remedy="Mend the root causes, or use a verified fixed model."
@@ -66,10 +68,12 @@ def assemble(
     # One that fails on a sample has nothing more to show on a variant.
     stress = stress_of("original", original.converted, diagnosis) if trial.holds else []
     remedy = "Use the fixed model if it holds on them, and judge that one with `--gate fixed`."
+    tried = (*diagnosis.samples.expectations, *diagnosis.variants.expectations)
     doubts = [
         *([] if trial.holds else [_FAILS]),
         *shared_doubts,
         *verdict.doubts_of_runs(runs, stress, remedy),
+        *doubts_of_state(original.converted.program, scope.feedback, tried if trial.holds else ()),
     ]
     proof = proof_of(diagnosis.proof, scope, names) if diagnosis.proof else None
     tensors = list(
@@ -128,7 +132,7 @@ def assemble(
         findings=with_diagrams(found, original, converted.model),
         rewrites=rewrites,
         rules=options.rewrites,
-        runs=runs,
+        runs=with_texts(runs, samples, original.converted.program, converted.program),
         stress=stress + fixed_stress,
         fixed=fixed,
         tradeoffs=list(fix.found.tradeoffs),

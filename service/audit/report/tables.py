@@ -9,6 +9,7 @@ from halfcheck.gpu.runtime import CPU_PROVIDER, RunError
 from halfcheck.rewrites.provenance import origin
 from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.compare.comparison import Comparison, worst_outputs
+from halfcheck.service.audit.compare.task_figures import pooled
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.models.naming import UserNames
 from halfcheck.service.audit.report.base import GraphName
@@ -28,7 +29,11 @@ def judged(comparisons: Sequence[Comparison]) -> dict[str, Any]:
         "outputs": outputs,
         "passed": metrics.passed(outputs),
         "error": metrics.largest_error(outputs),
-        "samples": [SampleResult(sample=each.scenario.name, outputs=each.outputs) for each in comparisons],
+        "samples": [
+            SampleResult(sample=each.scenario.name, outputs=each.outputs, steps=each.steps)
+            for each in comparisons
+        ],
+        "tasks": pooled(each.tallies for each in comparisons),
     }
 
 

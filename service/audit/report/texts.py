@@ -10,20 +10,20 @@ from halfcheck.gpu.runtime import RunError
 from halfcheck.gpu.simulation.program import Program
 from halfcheck.service.audit.inputs.gather import Samples
 from halfcheck.service.audit.inputs.steps import greedy_tokens
-from halfcheck.service.audit.report import Report
+from halfcheck.service.audit.report.runs import Run
 from halfcheck.service.audit.report.steps import StepsResult
 
 Decode = Callable[[list[int]], str]
 
 
-def with_texts(report: Report, samples: Samples, original: Program, fixed: Program | None) -> Report:
+def with_texts(runs: list[Run], samples: Samples, original: Program, fixed: Program) -> list[Run]:
     """A simulated program that diverges runs once more, on its own tokens."""
     feeds = {each.name: each.feeds for each in samples.scenarios if isinstance(each.feeds, SteppedFeeds)}
     decode = samples.decode
     if decode is None or not feeds:
-        return report
+        return runs
     written = []
-    for run in report.runs:
+    for run in runs:
         program = (original if run.graph == "original" else fixed) if run.device == "simulated" else None
         results = [
             each.model_copy(update={"steps": _written(each.steps, feeds[each.sample], program, decode)})
@@ -32,7 +32,7 @@ def with_texts(report: Report, samples: Samples, original: Program, fixed: Progr
             for each in run.samples
         ]
         written.append(run.model_copy(update={"samples": results}))
-    return report.model_copy(update={"runs": written})
+    return written
 
 
 def _written(

@@ -1,0 +1,123 @@
+"""What a result needs to hold for longer runs than were tried, where outputs are fed back."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from halfcheck.gpu.formats import FP16
+from halfcheck.gpu.simulation.program import Program
+from halfcheck.rewrites.bounds import Analysis, Domain, Gap, InputKind, Reason, analyse
+from halfcheck.rewrites.structure import walk
+from halfcheck.rewrites.structure.state import carried_state
+from halfcheck.service.audit import thresholds
+from halfcheck.service.audit.compare.comparison import Comparison, Expectation, compare_all
+from halfcheck.service.audit.inputs.scenario import Scenario
+from halfcheck.service.audit.report.confidence import Doubt
+from halfcheck.service.audit.report.steps import StepsResult
+
+Feedback = Mapping[str, str]
+
+
+def closed_domain(
+    model: ir.Model, domain: Domain, samples: Sequence[Scenario], feedback: Feedback, given: Collection[str]
+) -> Domain:
+    """With a range for each fed-back input that its output cannot leave, if one is found.
+
+    A proof then holds for any number of steps. The ranges of the `given` inputs are the user's, and stay.
+    """
+    ranges = {
+        name: _widened((0, 0), *_seen(samples, name))
+        for name in feedback.values()
+        if name in domain.inputs and name not in given and domain.inputs[name].kind == InputKind.FLOATS
+    }
+    carried = carried_state(model, feedback).ports
+    for _ in range(thresholds.STATE_ROUNDS if ranges else 0):
+        tried = {
+            name: replace(domain.inputs[name], low=low, high=high) for name, (low, high) in ranges.items()
+        }
+        closed = replace(domain, inputs={**domain.inputs, **tried})
+        left = [
+            each for each in _leaving(analyse(model, closed), model, closed, feedback) if each[1] in ranges
+        ]
+        if not left:
+            return closed
+        if any(max(-least, most) > thresholds.LARGEST_STATE for _, _, least, most in left):
+            break
+        for _, name, least, most in left:
+            room = thresholds.STATE_WIDENING if name in carried else 1
+            ranges[name] = _widened(ranges[name], least * room, most * room)
+    return domain
+
+
+def with_state_gaps(analysis: Analysis, model: ir.Model, domain: Domain, feedback: Feedback) -> Analysis:
+    """State that can leave the domain in one step takes the next step out of the proof.
+
+    Behind a gap nothing is known of it, and the proof is lost already.
+    """
+    if analysis.gaps or not feedback:
+        return analysis
+    nodes = (output.producer() for output, *_ in _leaving(analysis, model, domain, feedback))
+    gaps = [Gap(_computing(node), Reason.UNBOUNDED_LOOP, math.inf, ()) for node in nodes if node]
+    return replace(analysis, gaps=gaps, proved_tensors=0) if gaps else analysis
+
+
+def _computing(node: ir.Node) -> ir.Node:
+    """The Cast that a conversion puts at an output is no node of the user's."""
+    return next(iter(walk.feeders(node)), node) if node.op_type == "Cast" else node
+
+
+def _leaving(
+    analysis: Analysis, model: ir.Model, domain: Domain, feedback: Feedback
+) -> Iterator[tuple[ir.Value, str, float, float]]:
+    """The outputs that can leave their input's range, with that input and with their own range."""
+    carried = carried_state(model, feedback).ports
+    for output in model.graph.outputs:
+        name = feedback.get(output.name or "", "")
+        if name not in domain.inputs or not walk.is_float(output):
+            continue
+        allowed, found = domain.inputs[name], analysis.ranges.get(output.name or "")
+        least, most = (found.least, found.most) if found and not found.is_spoiled else (-math.inf, math.inf)
+        # Bounds allow for a rounding at each Cast, but a cached value that is rounded again stays as it is.
+        slack = 1 if name in carried else 1 + thresholds.CACHE_ROUNDOFFS * FP16.roundoff
+        if least < min(allowed.low, allowed.low * slack) or most > max(allowed.high, allowed.high * slack):
+            yield output, name, least, most
+
+
+def _seen(samples: Sequence[Scenario], name: str) -> tuple[float, float]:
+    arrays = [np.asarray(each.feeds[name], np.float64) for each in samples if name in each.feeds]
+    finite = np.concatenate([[0], *(array[np.isfinite(array)] for array in arrays)])
+    return float(finite.min()), float(finite.max())
+
+
+def _widened(known: tuple[float, float], least: float, most: float) -> tuple[float, float]:
+    """To powers of two, which every format stores exactly."""
+    low, high = (2.0 ** math.ceil(math.log2(max(end, 1))) if end > 0 else 0.0 for end in (-least, most))
+    return min(known[0], -low), max(known[1], high)
+
+
+def still_rising(comparisons: Iterable[Comparison]) -> StepsResult | None:
+    """The longest of these runs, if its error is still rising at its end."""
+    longest = max(filter(None, (each.steps for each in comparisons)), key=lambda run: run.count, default=None)
+    errors = [point.error for point in longest.errors] if longest else []
+    if not (quarter := len(errors) // 4):
+        return None
+    early, late = (sum(part) / quarter for part in (errors[quarter : 2 * quarter], errors[-quarter:]))
+    return longest if late > max(thresholds.GROWING_ERROR * early, thresholds.GROWING_FROM_ERROR) else None
+
+
+def doubts_of_state(program: Program, feedback: Feedback, tried: Iterable[Expectation]) -> list[Doubt]:
+    """For a model whose steps cost too much for a far longer run to be tried."""
+    rising = (
+        still_rising(compare_all(program, tried)) if carried_state(program.model, feedback).ports else None
+    )
+    if not rising or rising.count * thresholds.LONGER_RUN_FACTOR > thresholds.LONGER_RUN_STEPS:
+        return []
+    return [
+        Doubt(
+            reason=f"The error of its fed-back state is still rising after {rising.count:,} steps.",
+            remedy="Use the fixed model, which protects the state, or run as long as real use: `--steps N`.",
+        )
+    ]

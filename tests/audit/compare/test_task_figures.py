@@ -1,0 +1,183 @@
+"""Task figures, against plain restatements of their definitions."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+from halfcheck.service.audit import AuditOptions, audit
+from halfcheck.service.audit.compare.kinds import tasks_of
+from halfcheck.service.audit.compare.task_figures import pooled, tally
+from tests.support import parse
+
+
+def figures(*samples, **kinds):
+    """Each sample is the reference's outputs and a result's."""
+    return pooled(tally(tasks_of(reference, kinds, ()), reference, result) for reference, result in samples)
+
+
+def noisy(seed, shape, noise):
+    draw = np.random.default_rng(seed).standard_normal
+    values = draw(shape, np.float32)
+    return values, values + np.float32(noise) * draw(shape, np.float32)
+
+
+def softmax(rows):
+    odds = np.exp(rows.astype(np.float64))
+    return odds / odds.sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("as_odds", [False, True])
+def test_logits_are_pooled_over_rows_and_samples(seed, as_odds):
+    pairs = [noisy(seed, (2, 7, 30), 0.3), noisy(seed + 9, (1, 3, 30), 0.01)]
+    ours, theirs = (np.concatenate([pair[side].reshape(-1, 30) for pair in pairs]) for side in (0, 1))
+    given = [[{"y": softmax(side) if as_odds else side} for side in pair] for pair in pairs]
+    (found,) = figures(*given, y="logits")
+    shared = [len({*a.argsort()[-5:]} & {*b.argsort()[-5:]}) / 5 for a, b in zip(ours, theirs, strict=True)]
+    divergences = (softmax(ours) * np.log(softmax(ours) / softmax(theirs))).sum(1)
+    assert (found.count, found.guessed) == (17, False)
+    assert found.top1_agreement == pytest.approx((ours.argmax(1) == theirs.argmax(1)).mean())
+    assert found.top5_agreement == pytest.approx(np.mean(shared))
+    assert found.kl_divergence == pytest.approx(divergences.mean(), rel=1e-4)
+
+
+def test_banned_logits_may_become_infinite():
+    reference = np.float32([[1, 2, np.finfo(np.float32).min]])
+    (found,) = figures(({"logits": reference}, {"logits": np.float32([[1, 2, -np.inf]])}))
+    assert (found.top1_agreement, found.top5_agreement, found.kl_divergence) == (1, None, 0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_embeddings_scores_and_audio(seed):
+    ours, theirs = noisy(seed, (3, 12), 0.2)
+    names = {"a": "embeddings", "b": "scores", "c": "audio"}
+    vectors, scores, clips = figures((dict.fromkeys(names, ours), dict.fromkeys(names, theirs)), **names)
+    rows = list(zip(ours.tolist(), theirs.tolist(), strict=True))
+    cosines = [np.dot(a, b) / math.hypot(*a) / math.hypot(*b) for a, b in rows]
+    kept = [(a[i] < a[j]) == (b[i] < b[j]) for a, b in rows for i, j in itertools.combinations(range(12), 2)]
+    assert vectors.lowest_cosine == pytest.approx(min(cosines))
+    assert (scores.rank_agreement, scores.count) == (pytest.approx(np.mean(kept)), len(kept))
+    assert clips.snr_db == pytest.approx(
+        min(20 * math.log10(math.hypot(*a) / math.dist(a, b)) for a, b in rows)
+    )
+
+
+def test_lone_scores_are_ranked_across_samples():
+    samples = [
+        ({"logits": np.float32([[a]])}, {"logits": np.float32([[b]])}) for a, b in [(1, 2.1), (2, 2), (3, 3)]
+    ]
+    (found,) = figures(*samples)
+    assert (found.kind, found.rank_agreement) == ("scores", pytest.approx(2 / 3))
+    assert figures(samples[0])[0].phrase == "no pair to compare (scores, a guess)"
+
+
+@pytest.mark.parametrize("ruined", [np.full((2, 8), np.nan, np.float32), np.ones((2, 7), np.float32), None])
+def test_a_ruined_output_gets_the_worst_figures(ruined):
+    names = {"a": "logits", "b": "embeddings", "c": "scores", "d": "audio"}
+    result = RuntimeError() if ruined is None else dict.fromkeys(names, ruined)
+    logits, vectors, scores, clips = figures((dict.fromkeys(names, noisy(0, (2, 8), 0)[0]), result), **names)
+    assert (logits.top1_agreement, logits.top5_agreement, logits.kl_divergence) == (0, 0, math.inf)
+    assert (vectors.lowest_cosine, scores.rank_agreement, clips.snr_db) == (-1, 0, -math.inf)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "kind"),
+    [
+        ("start_logits", np.ones((1, 9)), "logits"),
+        ("output", np.ones((2, 1000)), "logits"),
+        ("output", np.full((2, 4), 0.25), "logits"),
+        ("last_hidden_state", np.ones((1, 9, 8)), "embeddings"),
+        ("similarity", np.ones(9), "scores"),
+        ("output", np.sin(np.arange(8000) / 9).reshape(1, 1, -1), "audio"),
+        ("output", noisy(0, (1, 8000), 0)[0] / 4, None),
+        ("present.0.hidden_state", np.ones((1, 9, 8)), None),
+        ("logits", np.ones((1, 9), np.int64), None),
+    ],
+)
+def test_guesses(name, values, kind):
+    assert [(task.kind, task.guessed) for task in tasks_of({name: values}, {}, ())] == [(kind, True)][
+        : bool(kind)
+    ]
+    assert tasks_of({name: values}, {name: "other"}, ()) == []
+
+
+# Each is a centre, a size, a class and a score.
+CAT, DOG, FAINT = (20, 30, 10, 8, 0, 0.9), (70, 60, 20, 30, 2, 0.8), (40, 40, 9, 9, 1, 0.3)
+
+
+def padded(detections):
+    rows = np.float32([*detections, *[(50, 50, 5, 5, 1, 0.01)] * (120 - len(detections))])[None]
+    scores = np.where(np.arange(3) == rows[..., 4:5], rows[..., 5:], np.float32(1e-4))
+    corners = np.concatenate([rows[..., :2] - rows[..., 2:4] / 2, rows[..., :2] + rows[..., 2:4] / 2], -1)
+    return rows[..., :4], corners, scores, rows[..., 4:5]
+
+
+def detr(centred, corners, scores, classes):
+    odds = np.concatenate([scores, 1 - scores.sum(-1, keepdims=True)], -1)
+    return {"logits": np.log(odds) + 3, "pred_boxes": centred / 100}
+
+
+def rt_detr(centred, corners, scores, classes):
+    return {"logits": np.log(scores / (1 - scores)), "pred_boxes": centred / 100}
+
+
+def after_nms(centred, corners, scores, classes):
+    kept = scores[0].max(-1) > 0.1
+    return {
+        "boxes": corners[0, kept],
+        "labels": classes[0, kept, 0].astype(int),
+        "scores": scores[0, kept].max(-1),
+    }
+
+
+def yolo5(centred, corners, scores, classes):
+    best = scores.max(-1, keepdims=True)
+    return {"output0": np.concatenate([centred, best, scores / best], -1)}
+
+
+def yolo8(centred, corners, scores, classes):
+    return {"output0": np.concatenate([centred, scores], -1).swapaxes(1, 2)}
+
+
+def yolo10(centred, corners, scores, classes):
+    return {"output0": np.concatenate([corners, scores.max(-1, keepdims=True), classes], -1)}
+
+
+@pytest.mark.parametrize("form", [detr, rt_detr, after_nms, yolo5, yolo8, yolo10])
+@pytest.mark.parametrize(
+    ("result", "share"),
+    [
+        ([DOG, (20.2, 30, 10, 8, 0, 0.7), (5, 5, 2, 2, 0, 0.3)], 1),
+        ([CAT, (*DOG[:5], 0.47), FAINT], 1),
+        ([CAT, (*DOG[:5], 0.3), FAINT], 1 / 2),
+        ([(23, *CAT[1:]), DOG], 1 / 3),
+        ([(*CAT[:4], 1, 0.9), DOG], 1 / 3),
+        ([CAT, CAT, DOG], 2 / 3),
+        ([CAT, DOG, (*FAINT[:5], 0.6)], 2 / 3),
+        ([(np.nan,) * 4 + CAT[4:], DOG], 1 / 3),
+        ([], 0),
+    ],
+    ids=["reordered", "on the line", "lost", "moved", "relabelled", "doubled", "new", "NaN", "none"],
+)
+def test_confident_detections_are_matched(form, result, share):
+    (found,) = figures((form(*padded([CAT, DOG, FAINT])), form(*padded(result))))
+    assert (found.kind, found.matched_detections) == ("boxes", pytest.approx(share))
+
+
+def test_no_confident_detection_is_no_agreement():
+    (found,) = figures((detr(*padded([FAINT])), detr(*padded([FAINT]))))
+    assert (found.matched_detections, found.count, found.also_reads) == (None, 0, ["logits"])
+
+
+def test_the_report_has_the_figures_of_each_half_precision_run(write, refusal):
+    weights = noisy(0, (16, 12), 0)[0]
+    path = write(parse("g (float[5, 16] x) => (float[5, 12] y) { y = MatMul(x, w) }", w=weights))
+    report = audit(path, AuditOptions(devices=["none"], predict=["webgpu"], output_kinds={"y": "embeddings"}))
+    measured = {
+        (run.graph, run.device): run.tasks for run in report.runs if run.precision == "fp16" and run.outputs
+    }
+    assert {("original", "simulated"), ("original", "webgpu"), ("rewritten", "simulated")} <= measured.keys()
+    assert all(task.count == 10 and 0.9999 < task.lowest_cosine < 1 for (task,) in measured.values())
+    assert "A kind is set for 'z'" in refusal(audit, path, AuditOptions(output_kinds={"z": "audio"}))
