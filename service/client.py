@@ -15,11 +15,12 @@ from pydantic import ValidationError
 
 from halfcheck.service.audit import AuditOptions, CannotRunError, HalfcheckError, Report, UnusableInputError
 from halfcheck.service.audit.options import Progress
+from halfcheck.service.audit.report.findings import EarlyDiagnosis
 from halfcheck.service.gate import Policy
 from halfcheck.service.jobs.files import safe_name
 from halfcheck.service.outputs import staging, writing
 from halfcheck.service.spellings import as_fields
-from halfcheck.service.storage.records import Audit, Diagnosis, ResultFile, Upload
+from halfcheck.service.storage.records import Audit, ResultFile, Upload
 
 __all__ = ["audit_on_server"]
 
@@ -40,7 +41,7 @@ def audit_on_server(
     *,
     token: str | None = None,
     progress: Progress | None = None,
-    diagnosed: Callable[[Diagnosis], None] | None = None,
+    diagnosed: Callable[[EarlyDiagnosis], None] | None = None,
     timeout: float | None = None,
     policy: str | None = None,
 ) -> Report:
@@ -97,7 +98,7 @@ class _Session:
         return self._audit(self._call("POST", "/audits", data=form, files=attached))
 
     def wait(
-        self, audit: Audit, timeout: float | None, diagnosed: Callable[[Diagnosis], None] | None
+        self, audit: Audit, timeout: float | None, diagnosed: Callable[[EarlyDiagnosis], None] | None
     ) -> Audit:
         start = last_answer = time.monotonic()
         try:

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from halfcheck.service.audit import AuditOptions, Report
+from halfcheck.service.audit.report.findings import EarlyDiagnosis
 from halfcheck.service.cli.files import check_outputs, model_outputs
 from halfcheck.service.cli.gating import Gating
 from halfcheck.service.cli.isolation import Isolated
@@ -17,7 +18,6 @@ from halfcheck.service.cli.options import pop_settings
 from halfcheck.service.cli.progress import progress_bar
 from halfcheck.service.gate.decision import require_comparable
 from halfcheck.service.outputs import staging
-from halfcheck.service.storage.records import Diagnosis
 
 _FILE_FLAGS = ("inputs", "reference", "preprocessor", "fixed", "reproducers", "save_inputs")
 
@@ -57,7 +57,9 @@ class Request:
         check_outputs(outputs, read, models, options.inputs, options.pick)
         return cls(model, options, gating, server, timeout)
 
-    def run(self, process: Isolated | None, diagnosed: Callable[[Diagnosis], None] | None = None) -> Report:
+    def run(
+        self, process: Isolated | None, diagnosed: Callable[[EarlyDiagnosis], None] | None = None
+    ) -> Report:
         """In `process`, or without one on the server."""
         if process:
             return self._run_here(process, diagnosed)
@@ -75,7 +77,7 @@ class Request:
                 timeout=self.timeout,
             )
 
-    def _run_here(self, process: Isolated, diagnosed: Callable[[Diagnosis], None] | None) -> Report:
+    def _run_here(self, process: Isolated, diagnosed: Callable[[EarlyDiagnosis], None] | None) -> Report:
         options, saved = self.options, process.folder / "report.json"
         # The child writes into folders of ours, so it leaves nothing behind however it ends.
         with ExitStack() as outputs:
@@ -85,7 +87,9 @@ class Request:
             if options.reproducers:
                 fields["reproducers"] = outputs.enter_context(staging(options.reproducers))
             request = {"model": self.model, "options": fields, "report": saved}
-            process.run(request, self.timeout, diagnosed and (lambda found: diagnosed(Diagnosis(**found))))
+            process.run(
+                request, self.timeout, diagnosed and (lambda found: diagnosed(EarlyDiagnosis(**found)))
+            )
         return Report.model_validate_json(saved.read_bytes())
 
 

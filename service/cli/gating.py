@@ -7,12 +7,12 @@ from pathlib import Path
 import click
 
 from halfcheck.service.audit.report import Report
+from halfcheck.service.audit.report.findings import EarlyDiagnosis
 from halfcheck.service.cli.files import STANDARD_OUTPUT, find_policy, read_report, read_text
 from halfcheck.service.formats import block_list, junit, markdown, sarif
 from halfcheck.service.formats.terminal import print_diagnosis, print_report
 from halfcheck.service.gate import GateResult, Policy, evaluate
 from halfcheck.service.outputs import write_files
-from halfcheck.service.storage.records import Diagnosis
 
 
 class Gating:
@@ -43,10 +43,10 @@ class Gating:
         self._err = STANDARD_OUTPUT in self._formats.values()
         self._lines_shown = 0
 
-    def announce(self, diagnosis: Diagnosis) -> None:
+    def announce(self, diagnosis: EarlyDiagnosis) -> None:
         """Say what is wrong while the repair goes on."""
         with suppress(BrokenPipeError):
-            self._lines_shown = print_diagnosis(diagnosis.summary, diagnosis.findings, err=self._err)
+            self._lines_shown = print_diagnosis(diagnosis, err=self._err)
 
     def conclude(
         self,

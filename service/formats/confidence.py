@@ -7,10 +7,6 @@ from halfcheck.service.audit.report.confidence import Confidence, Doubt, Proof
 from halfcheck.service.audit.report.repair import FixedModel
 from halfcheck.service.formats.wording import first_of
 
-SELF_COMPARED = (
-    "It was compared only with itself: what its converter ruined cannot be seen without its source."
-)
-
 
 @dataclass(frozen=True)
 class Standing:
@@ -19,6 +15,7 @@ class Standing:
     levels: dict[str, Confidence]
     doubts: list[Doubt]
     proofs: dict[str, Proof]
+    domain: list[str]
 
     @classmethod
     def of(cls, report: Report) -> "Standing":
@@ -35,7 +32,7 @@ class Standing:
         if len({proof.statement for proof in proofs.values()}) < len(proofs):
             proofs = {"both models": proofs["original"]}
         levels = {name: model.confidence for name, model in models.items() if model.confidence}
-        return cls(levels, list(doubts.values()), proofs)
+        return cls(levels, list(doubts.values()), proofs, report.domain)
 
     @property
     def heading(self) -> str:
@@ -45,12 +42,12 @@ class Standing:
         return [f"{name.capitalize()}: {proof.statement}" for name, proof in self.proofs.items()]
 
     def gap_sentences(self) -> list[str]:
-        """Of the last model, which is the fixed one if there is one."""
-        return [
-            f"Not proved from {first_of(gap.nodes)} ({gap.op_type}): {gap.reason}"
-            for proof in list(self.proofs.values())[-1:]
-            for gap in proof.gaps
-        ]
+        """Where the last model's proof is lost. That is the fixed one, if there is one."""
+        proof = next(reversed(self.proofs.values()), None)
+        if proof is None or proof.holds:
+            return []
+        gaps = [f"Not proved from {first_of(gap.nodes)} ({gap.op_type}): {gap.reason}" for gap in proof.gaps]
+        return [f"The domain: {'; '.join(self.domain)}.", *gaps] if self.domain else gaps
 
 
 def verdict_confidence(report: Report) -> Confidence | None:
@@ -68,4 +65,4 @@ def qualified(word: str, confidence: Confidence | None) -> str:
 def caveats(report: Report) -> list[str]:
     """All that was doubted, assumed or skipped, as plain sentences."""
     doubts = [f"Weak: {doubt.reason} {doubt.remedy}" for doubt in Standing.of(report).doubts]
-    return [*([SELF_COMPARED] if report.self_compared else []), *doubts, *report.notes]
+    return [*doubts, *report.notes]

@@ -9,7 +9,7 @@ from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.report.repair import Rewrite
 from halfcheck.service.audit.report.runs import Run
 from halfcheck.service.formats.behaviour import Remark, reference_remarks, step_remarks, task_remarks
-from halfcheck.service.formats.confidence import SELF_COMPARED, Standing, qualified, verdict_confidence
+from halfcheck.service.formats.confidence import Standing, qualified, verdict_confidence
 from halfcheck.service.formats.wording import (
     audit_facts,
     describe_fixed,
@@ -27,6 +27,8 @@ from halfcheck.service.gate import GateCheck, GateResult
 _MOST_ITEMS = 12
 _MOST_CHARACTERS = 5_000
 _RUNS_HEADER = "| Graph | Device | Relative L2 error | Unintended CPU fallbacks | Evidence |\n|-|-|-|-|-|\n"
+_OPTION = re.compile(r"`(--[^`]+)`([.,:;]?)")
+_WORDS = re.compile(r"`--[^`]+`[.,:;]?(?!\S)|\S+")
 _PLAIN_WORD = re.compile(r"\(?([^\W_]+([-'][^\W_]+)*|-?[\d.,]+(e[-+]?\d+|x|%)?)\)?[.,:;]?")
 
 
@@ -51,8 +53,7 @@ def render(report: Report, result: GateResult) -> str:
         " ".join(_code(f"{key}={value}") for key, value in audit_facts(report).items()),
         _text(result.summary),
         f"**Verdict: {verdict}.** {_text(report.summary)} {_text(report.basis)}",
-        SELF_COMPARED if report.self_compared else "",
-        *_section(standing.heading, [f"- {item}" for item in _confidence(standing, report.domain)]),
+        *_section(standing.heading, [f"- {item}" for item in _confidence(standing)]),
         *_section("Gate checks", [f"- {item}" for item in [*checks, *map(_text, result.notes)]]),
         *_section("Root causes", findings["error"]),
         *_section("Risks", findings["warning"]),
@@ -82,10 +83,9 @@ def render(report: Report, result: GateResult) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _confidence(standing: Standing, domain: Sequence[str]) -> list[str]:
+def _confidence(standing: Standing) -> list[str]:
     doubts = [f"{_text(each.reason)} **To raise it:** {_text(each.remedy)}" for each in standing.doubts]
-    covered = [f"Domain: {'; '.join(domain)}."] if domain and standing.proofs else []
-    return [*doubts, *map(_text, [*standing.proof_sentences(), *covered, *standing.gap_sentences()[:3]])]
+    return [*doubts, *map(_text, [*standing.proof_sentences(), *standing.gap_sentences()[:4]])]
 
 
 def _remarks(remarks: list[Remark]) -> list[str]:
@@ -146,11 +146,13 @@ def _code(text: str) -> str:
 
 def _text(text: str) -> str:
     """Sentences quote names, and only a code span keeps `@name`, `#12` or an address from becoming a link."""
-    return " ".join(map(_word, printable(text).split()))
+    return " ".join(map(_word, _WORDS.findall(printable(text))))
 
 
 def _word(word: str) -> str:
     if _PLAIN_WORD.fullmatch(word):
         return word
+    if option := _OPTION.fullmatch(word):
+        return _code(option[1]) + option[2]
     bare = word.rstrip(".,;") or word
     return _code(bare) + word.removeprefix(bare)

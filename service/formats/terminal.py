@@ -1,6 +1,5 @@
 """The summary that a user reads after an audit. It fits one screen unless it is verbose."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,9 +7,9 @@ import click
 
 from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.figures import count
-from halfcheck.service.audit.report.findings import Finding
+from halfcheck.service.audit.report.findings import EarlyDiagnosis, Finding
 from halfcheck.service.formats.behaviour import Remark, reference_remarks, step_remarks, task_remarks
-from halfcheck.service.formats.confidence import SELF_COMPARED, Standing, qualified, verdict_confidence
+from halfcheck.service.formats.confidence import Standing, qualified, verdict_confidence
 from halfcheck.service.formats.screen import BAD, GOOD, RISKY, WEAK, Entry, Screen, Section, Wish, show
 from halfcheck.service.formats.terminal_runs import RunEntries
 from halfcheck.service.formats.wording import (
@@ -23,6 +22,7 @@ from halfcheck.service.formats.wording import (
     first_of,
     printable,
     result_of,
+    state_of,
 )
 from halfcheck.service.gate import GateResult
 
@@ -47,11 +47,11 @@ def print_report(
     show(_Summary(report, gate, fixed_path, policy_path, verbose=verbose).lines(lines_shown), err=err)
 
 
-def print_diagnosis(summary: str, findings: Sequence[Finding], *, err: bool = False) -> int:
+def print_diagnosis(diagnosis: EarlyDiagnosis, *, err: bool = False) -> int:
     """Print what is known before the repair, and return how many lines that took."""
-    causes = [each.node for each in findings if each.severity == "error"]
+    causes = [each.node for each in diagnosis.findings if each.severity == "error"]
     where = f" It begins at {first_of(causes)}." if causes else ""
-    lines = Screen().wrap(f"So far: {summary}{where}", 0, 2)
+    lines = Screen().wrap(f"So far: {diagnosis.summary}{where}", 0, 2)
     show(lines, err=err)
     return len(lines)
 
@@ -124,7 +124,7 @@ class _Summary(Screen):
             f"{printable(model.name)}: {', '.join(facts)}",
             *self.wrap(given, 2)[: None if self.verbose else 1],
             *self.labelled(qualified(report.verdict.upper(), confidence), colour, report.summary),
-            *self.wrap(f"{report.basis} {SELF_COMPARED}" if report.self_compared else report.basis, 2),
+            *self.wrap(report.basis, 2),
             "",
         ]
 
@@ -161,11 +161,13 @@ class _Summary(Screen):
             lines += [
                 line for each in prices + describe_latencies(self.report) for line in self.wrap(each, 2)
             ]
-            checks = fixed.checks if self.verbose else [each for each in fixed.checks if not each.passed][:2]
+            checks = (
+                fixed.checks
+                if self.verbose
+                else [each for each in fixed.checks if state_of(each) == "failed"][:2]
+            )
             for check in checks:
-                lines += self.wrap(
-                    f"{'passed' if check.passed else 'failed'} {check.name}: {check.detail}", 2, 4
-                )
+                lines += self.wrap(f"{state_of(check)} {check.name}: {check.detail}", 2, 4)
             if self.verbose:
                 lines += [f"  in fp32: {printable(node)}" for node in fixed.fp32_nodes]
         if path and fixed and fixed.written:
@@ -191,7 +193,7 @@ class _Summary(Screen):
         ]
         sentences = standing.proof_sentences()
         if self.verbose:
-            sentences += [*standing.gap_sentences(), *(f"Domain: {phrase}" for phrase in self.report.domain)]
+            sentences += standing.gap_sentences()
         return entries + [self.wrap(sentence, 2, 4) for sentence in sentences]
 
     def finding(self, finding: Finding) -> Entry:

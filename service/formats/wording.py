@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from halfcheck.service.audit.report import Report, figures
-from halfcheck.service.audit.report.repair import FixedModel, Price, Tradeoff
+from halfcheck.service.audit.report.repair import Check, FixedModel, Price, Tradeoff
 from halfcheck.service.audit.report.runs import Run, StressResult
 
 
@@ -35,7 +35,11 @@ def evidence_of(run: Run) -> str:
 def result_of(run: Run | StressResult) -> str:
     if run.passed is None:
         return "-"
-    return f"{figure(run.error)} {'ok' if run.passed else 'FAIL'}"
+    return f"{figure(run.error)} {'ok' if run.passed else 'FAIL'}".removeprefix("- ")
+
+
+def state_of(check: Check) -> str:
+    return "not run" if check.evidence == "not_run" else "passed" if check.passed else "failed"
 
 
 def precision_of(run: Run, report: Report) -> str:

@@ -37,11 +37,11 @@ class Baseline:
 
     def regression(self, outcome: Outcome, is_waived: Callable[[str], bool]) -> str | None:
         """How a failure goes beyond the baseline's, as a sentence; None if it does not."""
-        # A prediction that the baseline did not make says more about the same model, and is no regression.
-        unpredicted = (
-            outcome.subject == "output" and not outcome.measured and outcome.device not in self._devices
+        # A prediction or a CPU run that the baseline did not make is one more look at the same failure.
+        is_new_look = (
+            outcome.subject == "output" and not outcome.on_gpu and outcome.device not in self._devices
         )
-        keys = _keys(outcome, "simulated" if unpredicted else outcome.device)
+        keys = _keys(outcome, "simulated" if is_new_look else outcome.device)
         new = [key[-1] for key in keys if key not in self._failures and not is_waived(key[-1])]
         if len(new) == len(keys):
             return "The baseline does not have this failure."

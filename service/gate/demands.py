@@ -7,7 +7,7 @@ from typing import get_args
 from halfcheck.service.audit.report import Report
 from halfcheck.service.audit.report.base import GraphName
 from halfcheck.service.audit.report.confidence import Confidence
-from halfcheck.service.audit.report.figures import number
+from halfcheck.service.audit.report.figures import count, number
 from halfcheck.service.audit.report.repair import FixedModel
 from halfcheck.service.audit.report.runs import Run
 from halfcheck.service.gate.outcome import Outcome
@@ -56,9 +56,11 @@ def _verification(report: Report) -> Outcome:
     name = "the fixed model is verified"
     if report.fixed is None:
         return Outcome("model", name, False, "The audit made no fixed model.")
-    failed = " ".join(f"{check.name}: {check.detail}" for check in report.fixed.checks if not check.passed)
+    ran = [check for check in report.fixed.checks if check.evidence != "not_run"]
+    failed = " ".join(f"{check.name}: {check.detail}" for check in ran if not check.passed)
     if report.fixed.verified and not failed:
-        return Outcome("model", name, True, f"It passed all {len(report.fixed.checks)} checks.")
+        others = "".join(f" Not run: {check.name}." for check in report.fixed.checks if check not in ran)
+        return Outcome("model", name, True, f"It passed {count(len(ran), 'check')}.{others}")
     return Outcome("model", name, False, f"It is not verified. {failed}".strip())
 
 
@@ -129,9 +131,9 @@ def _fallbacks(policy: Policy, runs: list[Run]) -> Iterator[Outcome]:
     allowed = policy.allowed_fallbacks
     if allowed is None:
         return
-    placed = [
-        run for run in runs if run.device not in ("cpu", "simulated") and (run.placement or run.outputs)
-    ]
+    # A prediction that nobody asked for may give numbers alone.
+    on_gpus = [run for run in runs if run.device not in ("cpu", "simulated")]
+    placed = [run for run in on_gpus if run.placement or (run.outputs and run.evidence == "measured")]
     if not placed:
         problem = (
             "No GPU placement was measured or predicted, so fallbacks are unknown; add --device or --predict."

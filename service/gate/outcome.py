@@ -24,7 +24,8 @@ class Outcome:
     samples: Mapping[str, Badness] = field(default_factory=dict)
     """The samples on which an output fails, by name."""
     output: str | None = None
-    measured: bool = False
+    on_gpu: bool = False
+    """A GPU provider really ran it."""
     causes: tuple["Outcome", ...] = ()
     """The findings that explain a failed output."""
 

@@ -125,7 +125,7 @@ def output_outcomes(
                 samples=failing,
                 output=output.name,
                 device=run.device,
-                measured=run.evidence == "measured",
+                on_gpu=run.evidence == "measured" and run.device != "cpu",
                 causes=tuple(finding for finding in findings if diagnosed and finding.device in devices),
             )
 
@@ -154,7 +154,7 @@ def task_outcomes(policy: Policy, runs: list[Run]) -> Iterator[Outcome]:
             device=run.device,
             badness={key: figure.badness(value)},
             output=f"{key} of {output}",
-            measured=run.evidence == "measured",
+            on_gpu=run.evidence == "measured" and run.device != "cpu",
         )
 
 

@@ -89,10 +89,10 @@ def submit_example(backend: Backend) -> Audit:
     return submit(backend, {"model": [Part("example.onnx", model)], "inputs": [Part("inputs.npz", inputs)]})
 
 
-def _name_fixed_model(graph: str, asked: str | None, settings: AuditSettings) -> str | None:
+def _name_fixed_model(graph: str, asked: str | None, settings: AuditSettings) -> str:
     if asked:
         return PurePosixPath(safe_name(asked)).name
-    return f"{PurePosixPath(graph).stem[:50]}.fp16.onnx" if settings.precision == "fp16" else None
+    return f"{PurePosixPath(graph).stem[:50]}.{settings.precision}.onnx"
 
 
 def _choose_queue(settings: AuditSettings, running: list[WorkerRow]) -> str:

@@ -9,7 +9,7 @@ from halfcheck.service.audit.options import AuditSettings
 from halfcheck.service.audit.report import Report, Verdict
 from halfcheck.service.audit.report.base import Record
 from halfcheck.service.audit.report.confidence import Confidence
-from halfcheck.service.audit.report.findings import Finding
+from halfcheck.service.audit.report.findings import EarlyDiagnosis
 
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
 UNFINISHED: tuple[Status, ...] = ("queued", "running")
@@ -39,11 +39,6 @@ class AuditedSettings(AuditSettings):
 
     # A later release may add settings, and this release's client must still read its answers.
     model_config = ConfigDict(extra="ignore")
-
-
-class Diagnosis(Record):
-    summary: str
-    findings: list[Finding]
 
 
 class Audit(Record):
@@ -79,7 +74,7 @@ class Audit(Record):
     fixed_confidence: Confidence | None = None
     self_compared: bool = False
     """The model came in low precision, and was compared only with itself."""
-    diagnosis: Diagnosis | None = None
+    diagnosis: EarlyDiagnosis | None = None
     """What a running audit has found in the original, while its repair goes on."""
 
     @computed_field  # type: ignore[prop-decorator]

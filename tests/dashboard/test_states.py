@@ -5,8 +5,8 @@ import pytest
 from playwright.sync_api import expect
 
 from halfcheck.service.audit import CannotRunError
+from halfcheck.service.audit.report.findings import EarlyDiagnosis
 from halfcheck.service.jobs.queue import Attempt
-from halfcheck.service.storage.records import Diagnosis
 from tests.service.harness import store_queued
 
 
@@ -20,7 +20,7 @@ def test_queued_then_running_then_failed(page, site, repaired):
     expect(page.locator("#stage h2")).to_have_text("Planning the repair")
     expect(page.get_by_role("progressbar")).to_have_attribute("value", "0.4")
 
-    diagnosis = Diagnosis(summary="It breaks.", findings=repaired.findings).model_dump(mode="json")
+    diagnosis = EarlyDiagnosis(summary="It breaks.", findings=repaired.findings).model_dump(mode="json")
     site.backend.queue.report_progress(attempt, "planning the repair", 0.5, diagnosis=diagnosis)
     expect(page.locator("#diagnosis")).to_contain_text(repaired.findings[0].node)
 

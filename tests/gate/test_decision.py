@@ -4,6 +4,7 @@ import pytest
 
 from halfcheck.service.audit import Report, UnusableInputError
 from halfcheck.service.audit.report.confidence import Doubt
+from halfcheck.service.audit.report.repair import Check
 from halfcheck.service.audit.report.tasks import TaskFigures
 from halfcheck.service.gate import Policy, evaluate
 from tests.gate.reports import by_sample, finding, fixed, output, overflowing, repaired, report, run, tensor
@@ -217,6 +218,13 @@ def test_the_judged_models_confidence_must_reach_the_least(confidence, passing):
             assert passes(judged, judged, gate=gate, min_confidence=least, waivers=waive("*")) is (
                 least in passing
             )
+
+
+def test_a_check_that_was_not_run_is_named_and_is_neither_passed_nor_failed():
+    judged = repaired()
+    judged.fixed.checks.append(Check(name="plain run", passed=False, detail="No kernel.", evidence="not_run"))
+    result = evaluate(judged, Policy(gate="fixed"))
+    assert result.passed and result.checks[0].message == "It passed 1 check. Not run: plain run."
 
 
 def test_a_confidence_that_is_too_low_says_what_would_raise_it():

@@ -66,7 +66,6 @@ def huge():
         doubts=[Doubt(reason=f"{number} {sentence}", remedy=sentence) for number in range(20)],
         tradeoffs=[Tradeoff(error=0.1, tolerance=0.2, cost_against_fp32=0.7, fp16_flop_share=0.8)] * 20,
         labels={str(number) * 90: "x" * 200 for number in range(20)},
-        self_compared=True,
     )
 
 
@@ -150,11 +149,9 @@ def everywhere(capsys, judged, **policy):
 
 
 def test_what_was_skipped_or_assumed_is_in_every_format(capsys):
-    judged = report(
-        run(0.001), notes=["Skipped the second file."], self_compared=True, labels={"commit": "1a2b"}
-    )
+    judged = report(run(0.001), notes=["Skipped the second file."], labels={"commit": "1a2b"})
     for text in everywhere(capsys, judged):
-        assert "Skipped the second file." in text and "only with itself" in text and "1a2b" in text
+        assert "Skipped the second file." in text and "1a2b" in text
 
 
 @pytest.mark.parametrize("gate", ["original", "fixed"])
@@ -241,6 +238,11 @@ def test_a_name_stays_text_in_markdown():
     assert not any("@all" in each.content for each in found if each.type == "text")
     assert sum(each.type == "td_open" for each in found) == 10
     assert any(each.content.startswith("[red]`a` | <b>x</b>") for each in found if each.type == "code_inline")
+
+
+def test_an_option_in_a_sentence_is_one_code_span():
+    judged = report(run(0.001), basis="Add `--predict webgpu`, or `--keep-fp32 a`@b.")
+    assert "Add `--predict webgpu`, or `` `--keep-fp32 `` `` a`@b ``." in rendered(markdown, judged)
 
 
 def test_markdown_fits_a_comment():

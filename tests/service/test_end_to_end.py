@@ -14,7 +14,7 @@ import pytest
 from halfcheck.service.audit import AuditOptions, CannotRunError, UnusableInputError, audit
 from halfcheck.service.client import audit_on_server
 from tests.service import models
-from tests.service.harness import HALFCHECK, clean_environment, running_server
+from tests.service.harness import HALFCHECK, clean_environment, running_server, wait_for
 from tests.support import minilm_file, require
 
 TOKEN = "test-token"
@@ -123,10 +123,13 @@ def test_curl_sends_external_data_as_parts_or_in_a_zip(server, tmp_path):
         assert (ended["verdict"], ended["exit_status"]) == ("safe", 0)
 
 
-def test_a_bf16_audit_has_no_fixed_model(server, example):
+def test_a_bf16_audit_names_its_fixed_model_so(server, example):
     done = server.wait_until(server.submit(*example, precision="bf16"), "done")
     assert server.http.get(f"/api/v1/audits/{done['id']}/report").json()["precision"] == "bf16"
-    assert server.http.get(f"/api/v1/audits/{done['id']}/fixed-model").status_code == 404
+    assert (
+        "model.bf16.onnx"
+        in server.http.get(f"/api/v1/audits/{done['id']}/fixed-model").headers["content-disposition"]
+    )
 
 
 def test_a_model_cannot_read_the_files_around_its_own(server, example, tmp_path):
@@ -172,6 +175,10 @@ def test_a_client_that_gives_up_cancels_its_audit(server, tmp_path):
 def test_minilm_through_curl(server, tmp_path):
     model = minilm_file()
     created = json.loads(curl(server, "audits", "-F", f"model=@{model}", "-F", "device=none"))
+    early = wait_for(
+        lambda: (now := server.audit(created["id"]))["diagnosis"] or now["finished_at"], "a diagnosis"
+    )
+    assert early["findings"][0]["node"] == "/Mul"
     server.wait_until(created["id"], "done")
     report = json.loads(curl(server, f"audits/{created['id']}/report"))
     assert report["verdict"] == "repaired"
