@@ -29,7 +29,7 @@ def _unpadded(scope: Scope, value: ir.Value, axis: int) -> ir.Value:
 def _before_split(scope: Scope, value: ir.Value | None, axis: int) -> ir.Value | None:
     """The tensor whose negative `axis` was cut into chunks, which the axis before it now counts."""
     reshape = _made_by(value, "Reshape")
-    unsqueeze = reshape and _made_by(reshape.inputs[0], "Unsqueeze")
+    unsqueeze = _made_by(reshape.inputs[0], "Unsqueeze") if reshape else None
     if reshape is None or unsqueeze is None:
         return None
     whole = operands(unsqueeze)[0]
@@ -69,7 +69,7 @@ def of_matmul(step: Step) -> list[Range] | None:
 def of_conv(step: Step) -> list[Range] | None:
     """The image and the filters of the Conv whose chunks are this one's groups."""
     merge, dims = _made_by(step.value(1), "Reshape"), step[1].dims
-    stacked = merge and _before_swap(merge.inputs[0], 0)
+    stacked = _before_swap(merge.inputs[0], 0) if merge else None
     filters = _before_split(step.scope, stacked, 1 - len(dims))
     if stacked is None or filters is None or step.get(2):
         return None
