@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from decimal import ROUND_CEILING, Context
 
 from halfcheck.service.audit.report import Report, figures
 from halfcheck.service.audit.report.repair import Check, FixedModel, Price, Tradeoff
@@ -71,7 +72,7 @@ def describe_price(price: Price) -> str:
 
 def describe_tradeoff(point: Tradeoff, precision: str) -> str:
     passes = (
-        f"passes at tolerance {figure(point.tolerance)}"
+        f"passes at tolerance {_rounded_up(point.tolerance)}"
         if math.isfinite(point.tolerance)
         else "passes at no tolerance"
     )
@@ -79,6 +80,11 @@ def describe_tradeoff(point: Tradeoff, precision: str) -> str:
         f"Error {figure(point.error)}, {passes}: {point.fp16_flop_share:.0%} of FLOPs in {precision}, "
         f"estimated time {point.cost_against_fp32:.2f}x fp32"
     )
+
+
+def _rounded_up(tolerance: float) -> str:
+    """So that the figure, typed as it is shown, does pass."""
+    return figures.number(float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(repr(tolerance))))
 
 
 def describe_latencies(report: Report) -> list[str]:

@@ -206,6 +206,12 @@ def test_a_quantised_file_is_shown_as_it_is_stored_and_against_its_source(capsys
     assert json.loads(rendered(block_list, judged)) == ["q"]
 
 
+def test_a_tradeoff_shows_a_tolerance_that_it_passes(capsys):
+    point = Tradeoff(error=0.0101, tolerance=0.01204, cost_against_fp32=0.7, fp16_flop_share=0.8)
+    for text in everywhere(capsys, overflowing(tradeoffs=[point]))[2:]:
+        assert "passes at tolerance 0.013: 80% of FLOPs in fp16" in text
+
+
 def test_only_a_gpus_time_is_shown(capsys):
     times = [run(0.001, device=name, hardware=name == "cuda", latency_ms=1.5) for name in ("cuda", "webgpu")]
     text = printed(capsys, report(run(0.001), *times, fixed=fixed()))
