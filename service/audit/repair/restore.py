@@ -39,6 +39,7 @@ class _Mended:
 def restoring(repair: Repair, divergence: Divergence | None) -> Fix:
     """Only a model with half-precision tensors goes to the planner: one that has none is not converted."""
     original, rewrites = repair.diagnosis.original, repair.options.rewrites
+    divergence = divergence and _with_ordered(divergence, repair.orders.keep_fp32)
     if divergence and divergence.needed and rewrites == "auto":
         mended = _mend(divergence, original.converted)
         fix = _planned(repair, mended) if original.has_half_tensors else _cheapest(repair, mended, divergence)
@@ -56,6 +57,12 @@ def restoring(repair: Repair, divergence: Divergence | None) -> Fix:
     ):
         as_it_is = orders.converter.convert(orders.source, walk.names(orders.source.graph.all_nodes()))
     return repair.deliver(Found(Candidate(Plan(), as_it_is), holds=repair.trial.holds))
+
+
+def _with_ordered(divergence: Divergence, keep_fp32: frozenset[str]) -> Divergence:
+    """A quantised node that is asked for in fp32 can only come from the reference."""
+    ordered = (r for r in divergence.regions if r.quantisation and origin(r.lead) in keep_fp32)
+    return replace(divergence, needed=list(dict.fromkeys([*divergence.needed, *ordered])))
 
 
 def _mend(divergence: Divergence, candidate: Converted) -> _Mended:

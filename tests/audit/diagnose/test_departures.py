@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 from onnxruntime.quantization import QuantType
 
-from halfcheck.service.audit import AuditOptions, Report, audit
+from halfcheck.service.audit import AuditOptions, Report, audit, thresholds
 from tests.candidates import (
     WIDTH,
     Bench,
@@ -326,3 +326,36 @@ def test_a_reproducer_fails_by_itself(bench, make):
     again = audit(cut / "model.onnx", AuditOptions(reference=cut / "reference.onnx", **options))
     assert (again.verdict, causes(again)[0][0]) == ("unsafe", finding.kind)
     assert again.model.node_count <= 7
+
+
+def test_a_quantised_node_that_is_asked_for_in_fp32_is_restored(bench):
+    report = bench.audit(in_4_bits(mlp()), mlp(), X, tolerance=0.5, keep_fp32=["fc2*"])
+    assert (report.verdict, report.reference.nodes_to_exclude) == ("safe", ["fc2"])
+    assert (report.fixed.quantised_matmul_count, report.fixed.fp16_matmul_count) == (3, 0)
+
+
+def test_4_bit_weights_between_fp16_tensors(bench):
+    candidate = changed(in_fp16(in_4_bits(mlp())), "b2", lambda bias: bias + 1)
+    report = bench.audit(candidate, mlp(), X, tolerance=0.3)
+    assert (report.verdict, causes(report)) == ("repaired", [("changed_weight", "bias2")])
+    assert report.fixed.quantised_matmul_count == 4
+
+
+def test_a_bf16_file(bench):
+    bench.audit(mlp(), None, X, precision="bf16", tolerance=0.05)
+    candidate = bench.fixed()
+    report = bench.audit(changed(candidate, "w3", lambda w: -w), mlp(), X, precision="bf16", tolerance=0.05)
+    assert (report.verdict, causes(report)) == ("repaired", [("changed_weight", "fc3")])
+    assert (report.model.stored_as, report.reference.regions[0].restored) == ("bf16", "bf16")
+
+
+def test_a_weight_that_only_later_steps_use(bench, monkeypatch):
+    monkeypatch.setattr(thresholds, "LONGER_RUN_STEPS", 16)
+    text = """g (float[N,64] x, float[N,64] state) => (float[N,64] next) {
+        [read] a = MatMul(x, u) [recur] b = MatMul(state, w) c = Add(a, b) next = Tanh(c) }"""
+    source = ir.to_proto(
+        parse(text, u=normal(WIDTH, WIDTH, scale=0.1), w=normal(WIDTH, WIDTH, seed=1, scale=0.1))
+    )
+    candidate, feeds = changed(in_fp16(source), "w", lambda w: w.clip(-0.1, 0.1)), {"x": X, "state": 0 * X}
+    report = bench.audit(candidate, source, feeds, steps=4, feedback={"next": "state"})
+    assert (report.verdict, causes(report)) == ("repaired", [("clamped_weight", "recur")])

@@ -60,7 +60,11 @@ def find_divergence(diagnosis: Diagnosis, settings: AuditSettings, progress: Pro
     shown = _departing(diagnosis)
     first = (shown or diagnosis.samples.expectations)[0]
     models = original.reference.model, original.truth.program.model
-    matching, own = match(*(_at_one_opset(*models) if shown else models), first.scenario.feeds, settings.seed)
+    matching, own = match(
+        *(_at_one_opset(*models) if shown or settings.keep_fp32 else models),
+        first.scenario.feeds,
+        settings.seed,
+    )
     regions = regions_of(matching)
     if not shown:
         return Divergence(matching, regions, list(_harmless_damage(regions, own, first)))

@@ -53,7 +53,8 @@ def against_reference(
     assert original.truth is not None
     info, candidate = original.truth.info, divergence.matching.graft.candidate
     stored = {node.name: node for node in original.upload.graph}
-    needed = {region: restored.get(origin(region.lead)) for region in divergence.needed}
+    ordered = (region for region in divergence.regions if origin(region.lead) in restored)
+    needed = {region: restored.get(origin(region.lead)) for region in (*divergence.needed, *ordered)}
     listed = [d for i, d in enumerate(divergence.departures) if i < _REGIONS_LISTED or d.region in needed]
     in_all = len(quantised_matmuls(candidate.graph.all_nodes()))
     return AgainstReference(
@@ -78,7 +79,7 @@ def against_reference(
             for regions, left in divergence.curve
         ],
         usual=_USUAL if any(region.quantisation for region in divergence.needed) else None,
-        nodes_to_exclude=list(dict.fromkeys(_to_exclude(divergence))),
+        nodes_to_exclude=list(dict.fromkeys(_to_exclude(needed))),
     )
 
 
@@ -125,8 +126,8 @@ def _names(nodes: Sequence[ir.Node]) -> list[str]:
     return [node.name or "" for node in reversed(nodes)]
 
 
-def _to_exclude(divergence: Divergence) -> Iterator[str]:
-    for region in divergence.needed:
+def _to_exclude(regions: Iterable[Region]) -> Iterator[str]:
+    for region in regions:
         storage = region.quantisation
         for node in with_inner(reversed(region.reference_nodes)) if storage else ():
             if node.op_type not in CONVERTING_OPS:
