@@ -152,9 +152,9 @@ def check_case(case: Any, folder: Path, *, dynamic: bool) -> Check | None:
             proto.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop(port.name), port.name))
             proto.graph.input.remove(port)
         elif dynamic and isinstance(given, np.ndarray) and given.dtype.kind in "biuf":
-            for dim in port.type.tensor_type.shape.dim[:2]:
-                name = f"size_{dim.dim_value}"
-                largest[name], dim.dim_param = 2 * max(dim.dim_value, 1), name
+            for dim, size in zip(port.type.tensor_type.shape.dim[:2], given.shape, strict=False):
+                dim.dim_param = f"size_{size}"
+                largest[dim.dim_param] = 2 * max(size, 1)
     onnx.save(proto, folder / "model.onnx")
     try:
         original = original_of(load_model(folder / "model.onnx"), FP16, seed=0)

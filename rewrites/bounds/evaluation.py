@@ -43,8 +43,8 @@ def evaluate(step: Step, ledger: Ledger) -> list[Range]:
         if found is None:
             raise NoBound
         results = _apply(found, step)
-    except (NoBound, ValueError, IndexError):
-        # The last two are numpy's, for shapes that do not fit, as in a branch that these inputs never take.
+    except (NoBound, ValueError, IndexError, ArithmeticError):
+        # The others come of shapes that do not fit, as in a branch that these inputs never take.
         return without_entry(step, ledger, exact=all(each.exact for each in step.operands))
     outcome = Outcome(step, found, ledger)
     outputs = step.node.outputs

@@ -9,7 +9,7 @@ import numpy as np
 
 from halfcheck.rewrites.bounds import sizes
 from halfcheck.rewrites.bounds.formats import Array
-from halfcheck.rewrites.bounds.ranges import MOST_CHANNELS, NOTHING, Ball, Range, aligned, span, times
+from halfcheck.rewrites.bounds.ranges import MOST_CHANNELS, NOTHING, Ball, Range, aligned, along, span, times
 from halfcheck.rewrites.bounds.sizes import ONE, Shape, Size
 
 # The spectral norm of a wider group of columns costs more than it gains.
@@ -54,7 +54,7 @@ def length(x: Range, axis: int) -> Array:
     return np.asarray(np.minimum(by_entries, by_ball))
 
 
-def ellipsoid(scale: Array, offset: Array) -> Array:
+def _ellipsoid(scale: Array, offset: Array) -> Array:
     """Half-axes that enclose a ball together with its offset, for two vectors of one length."""
     spread, shift = np.linalg.norm(scale), np.linalg.norm(offset) * math.sqrt(len(offset))
     if not shift or not spread:
@@ -62,6 +62,20 @@ def ellipsoid(scale: Array, offset: Array) -> Array:
     share = shift / (spread + shift)
     share = min(max(share, 1e-6), 1 - 1e-6)
     return np.asarray(np.sqrt(scale**2 / (1 - share) + offset**2 * len(offset) / share))
+
+
+def half_axes(x: Range, axis: int, count: int) -> Array | None:
+    """Of an ellipsoid around each row, if that promises a tighter sum of products than the entries' bounds.
+
+    Either way costs a pass over a weight, so only one is taken.
+    """
+    if x.ball is None or x.ball.axis != axis or x.ball.image:
+        return None
+    scale, offset, entries = (
+        np.broadcast_to(along(bounds, axis), count) for bounds in (x.ball.scale, x.ball.offset, x.magnitude)
+    )
+    axes = _ellipsoid(scale, offset)
+    return axes if np.linalg.norm(axes) < 0.7 * math.sqrt(count) * np.linalg.norm(entries) else None
 
 
 def kept_ball(x: Range, shape: Shape | None) -> Ball | None:

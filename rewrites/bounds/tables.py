@@ -34,7 +34,11 @@ def table_limits(model: ir.Model, domain: Domain, usual: Mapping[str, int]) -> d
         return {}
     limits: dict[str, int] = {}
     spare = room(usual)
+    read = {value.name for node in (*nodes, *lookups) for value in operands(node)}
+    used = {dim for name, each in domain.inputs.items() if name in read for dim in each.dims or ()}
     for name, largest in domain.max_dims.items():
+        if name not in used:
+            continue
         growth = largest - usual[name]
         for before, after in zip(spare, room({**usual, name: largest}), strict=True):
             if before >= 0 > after and before - after == growth:

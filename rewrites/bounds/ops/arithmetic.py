@@ -275,9 +275,11 @@ def _clip(step: Step) -> Range:
     return span(low, high, x.shape, whole=is_whole)
 
 
-@entry(Kind.ELEMENTWISE, "Cast", "CastLike", data=(0,), sets_special=True)
+@entry(Kind.ELEMENTWISE, "Cast", "CastLike", sets_special=True)
 def _cast(step: Step) -> Range:
     x, dtype = step[0], step.node.outputs[0].dtype
+    # A CastLike reads only the type of its second input.
+    del step.inputs[1:]
     if step.value(0).dtype == ir.DataType.STRING:
         raise NoBound
     if dtype == ir.DataType.BOOL:

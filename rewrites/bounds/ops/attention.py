@@ -13,6 +13,12 @@ from halfcheck.rewrites.bounds.sizes import Shape, Size
 from halfcheck.rewrites.bounds.step import Kind, Step, entry
 
 
+def _fixed(x: Range, axis: int) -> int:
+    if not (count := x.dims[axis].value):
+        raise NoBound
+    return count
+
+
 def _heads(x: Range, count: int) -> Range:
     """With one head's entries along the last axis."""
     if len(x.dims) != 3:
@@ -109,7 +115,7 @@ def _standard(step: Step) -> list[Range]:
 def _multi_head(step: Step) -> list[Range]:
     q, k, v, heads = step[0], step[1], step[2], step.attribute("num_heads")
     if bias := step.get(3):
-        width, count = q.dims[-1].factor, bias.dims[0].factor
+        width, count = _fixed(q, -1), _fixed(bias, 0)
         parts = _columns(bias, width, width, count - 2 * width)
         q, k, v = (
             stored(summed(x, part if len(x.dims) == 3 else around_zero(part.peak, ())), step)
@@ -122,7 +128,7 @@ def _multi_head(step: Step) -> list[Range]:
 def _projected(step: Step) -> list[Range]:
     x, heads, past = step[0], step.attribute("num_heads"), step.get(4)
     packed = stored(with_bias(step, matrix_product(step, x, step[1]), step.get(2), x.size(-1).high), step)
-    q, k, v = _columns(packed, *(step.attribute("qkv_hidden_sizes") or [step[1].dims[1].factor // 3] * 3))
+    q, k, v = _columns(packed, *(step.attribute("qkv_hidden_sizes") or [_fixed(step[1], 1) // 3] * 3))
     turn = 1.43 if step.attribute("do_rotary") else 1.0
     result, *present = _attention(step, (q, k, v), (heads, heads), (past, past), step.get(5), turn)
     return [result, mixed(present)]
@@ -135,7 +141,7 @@ def _grouped(step: Step) -> list[Range]:
     counts = step.attribute("num_heads"), step.attribute("kv_num_heads")
     q, k, v = step[0], step.get(1), step.get(2)
     if k is None or v is None:
-        width = q.dims[-1].factor // (counts[0] + 2 * counts[1])
+        width = _fixed(q, -1) // (counts[0] + 2 * counts[1])
         q, k, v = _columns(q, *(width * count for count in (*counts, counts[1])))
     turn = _turn(step.get(7), step.get(8)) if step.attribute("do_rotary") else 1.0
     return _attention(step, (q, k, v), counts, (step.get(3), step.get(4)), step.get(10), turn)
@@ -147,7 +153,7 @@ def _rotary(step: Step) -> Range:
     result = around_zero(x.peak * max(cos.peak + sin.peak, 1) * 1.01, x.shape)
     count, is_whole = step.attribute("num_heads"), not step.attribute("rotary_embedding_dim")
     if len(x.dims) == 3 and not count and is_whole and step.node.domain:
-        count = x.dims[2].factor // (2 * cos.dims[-1].factor)
+        count = _fixed(x, 2) // (2 * _fixed(cos, -1))
     if len(x.dims) == 4 or count:
         # A ball is of the whole row, so one of several heads is credited with the length of all.
         length = _longest(_heads(x, count)) * _turn(cos, sin)

@@ -39,13 +39,8 @@ def accumulated(step: Step, mass: Array, count: float, shape: Shape | None, *, s
 
 def _by_weight(step: Step, x: Range, weight: Weight, shape: Shape | None, signed: bool) -> Range:
     count = weight.source.shape.numpy()[weight.transposed]
-    entries = np.broadcast_to(along(x.magnitude, -1), count)
-    ball = x.ball if x.ball and x.ball.axis == -1 and not x.ball.image else None
-    axes = None
-    if ball:
-        axes = rows.ellipsoid(*(np.broadcast_to(along(b, -1), count) for b in (ball.scale, ball.offset)))
-    # Each way costs a pass over the weight, so only the likelier one is taken.
-    if axes is None or not np.linalg.norm(axes) < 0.7 * math.sqrt(count) * np.linalg.norm(entries):
+    if (axes := rows.half_axes(x, -1, count)) is None:
+        entries = np.broadcast_to(along(x.magnitude, -1), count)
         return accumulated(step, weight.column_sums(entries), count, shape, signed=signed)
     mass = weight.column_lengths(axes)
     result = accumulated(step, mass, count, shape, signed=signed)

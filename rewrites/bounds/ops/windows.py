@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from halfcheck.rewrites.bounds import sizes
+from halfcheck.rewrites.bounds import rows, sizes
 from halfcheck.rewrites.bounds.ops.arithmetic import loosened
 from halfcheck.rewrites.bounds.ops.products import accumulated, activated, with_bias
 from halfcheck.rewrites.bounds.ops.reductions import DATA, growth
@@ -64,6 +64,9 @@ def _convolved(step: Step, x: Range, w: Range, groups: int) -> Range:
     elif is_transposed:
         mass = np.broadcast_to(w.weight.column_sums(entries), dims[1] * taps).reshape(-1, taps).sum(axis=1)
         mass = np.tile(mass, groups)
+    elif groups == 1 and (axes := rows.half_axes(x, -spatial - 1, inner)) is not None:
+        # Each tap reads another row of channels.
+        mass = w.weight.by_first_axis().column_lengths(np.repeat(axes, taps)) * math.sqrt(taps)
     else:
         # With groups, each filter is given the largest of the channels that may be its own.
         scale = entries.reshape(groups, -1).max(axis=1, keepdims=True)

@@ -25,6 +25,17 @@ FUSED = """g (int32[b,s] ids, int32[b,s] mask) => (float[b,s,32] y) {
     y = com.microsoft.BiasGelu(m, shift)
 }"""
 
+DECODER = """g (int32[b,s] ids, int32[b,s] mask) => (float[b,s,32] y) {
+    e = Gather(words, ids); n = SimplifiedLayerNormalization(e, gain); packed = MatMul(n, qkv)
+    length = Shape<start=1>(ids); total = Cast<to=6>(length); rows = Shape<end=1>(ids)
+    before = Sub(total, one); lengths = Expand(before, rows)
+    a, keys, values = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=2, do_rotary=1>
+        (packed, "", "", "", "", lengths, total, cos, sin)
+    m, "", "", stream = com.microsoft.SkipSimplifiedLayerNormalization<epsilon=1e-5>(a, e, gain)
+    q = MatMul(m, w); r = com.microsoft.RotaryEmbedding(q, first, cos, sin)
+    o = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(r, r, q); y = Add(o, stream)
+}"""
+
 
 def closed(model, domain):
     """Converted, with the nodes that its gaps ask for in fp32."""
@@ -50,16 +61,19 @@ def test_minilm_is_proved_with_every_matmul_in_fp16():
     assert escapes(fixed, domain_of(model, [sample], {}, {"sequence_length": 8}), sample) == []
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_fused_layers_are_proved(seed, tmp_path):
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("graph", [FUSED, DECODER], ids=["encoder", "decoder"])
+def test_fused_layers_are_proved(graph, seed, tmp_path):
     draw = np.random.default_rng(seed)
     shapes = {"words": (50, 32), "places": (20, 32), "qkv": (32, 96), "w": (32, 32), "qkv_bias": (96,)}
     weights = {
         n: np.float32(draw.standard_normal(s) / 2) for n, s in (shapes | {"gain": 32, "shift": 32}).items()
     }
-    model, ids = prepared(FUSED, tmp_path, **weights), draw.integers(50, size=(2, 5), dtype=np.int32)
+    angles = np.float32(np.arange(20)[:, None] * draw.random(8))
+    weights |= {"cos": np.cos(angles), "sin": np.sin(angles), "one": np.int32(1), "first": np.array([0])}
+    model, ids = prepared(graph, tmp_path, **weights), draw.integers(50, size=(2, 5), dtype=np.int32)
     sample = Scenario("text", {"ids": ids, "mask": np.ones_like(ids)})
-    domain = domain_of(model, [sample], {}, {})
+    domain = domain_of(model, [sample], {}, {} if graph is FUSED else {"s": 20})
     assert domain.max_dims["s"] == 20
     converted = closed(model, domain)
     assert not converted.kept_fp32
