@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from halfcheck.service.audit.report.confidence import Doubt, Proof, ProofGap
 from halfcheck.service.audit.report.findings import ErrorSource
-from halfcheck.service.audit.report.repair import Price, Tradeoff
+from halfcheck.service.audit.report.repair import Check, Price, Tradeoff
 from halfcheck.service.gate import Policy
 from tests.dashboard.harness import changed, download, traces
 from tests.service.harness import store_done
@@ -64,12 +64,15 @@ def test_the_price_the_changes_and_the_block_list(page, site, repaired):
     finding = changed(
         repaired.findings[0], applied=[kept.rule], command="halfcheck audit model.onnx --seed 3"
     )
-    fixed = changed(repaired.fixed, price=price, fp32_nodes=["a", "b\nc"])
+    skipped = Check(name="cuda", passed=False, evidence="not_run", detail="It has no kernel.")
+    fixed = changed(repaired.fixed, checks=[skipped], price=price, fp32_nodes=["a", "b\nc"])
     site.open_report(page, changed(repaired, fixed=fixed, rewrites=[kept], findings=[finding]))
 
     expect(page.locator("#changes")).to_have_text(f"{kept.rule} at 1 node, against a made-up fault")
     expect(page.locator("#finding-1 .applied code")).to_have_text(kept.rule)
     expect(page.locator("#finding-1 .command")).to_have_text(finding.command)
+    expect(page.locator("#checks li")).to_have_text("CUDA Not runIt has no kernel.")
+    expect(page.locator(".handout")).to_contain_text("0 of 1 check passed, 1 not run")
     expect(page.locator("#price")).to_contain_text("1.10\N{MULTIPLICATION SIGN} that of the plain conversion")
     assert json.loads(download(page, "Save as JSON", "button").path().read_text()) == fixed.fp32_nodes
 

@@ -39,6 +39,7 @@ def test_a_share_is_never_rounded_to_all_or_none():
         ("Set others with --dim NAME=N.", "Set others with “Dimensions”."),
         ("Use `--keep-fp32 /a/Mul` or (--opset N).", "Use “Keep in fp32: /a/Mul” or (“Opset”)."),
         ("Widen it with `--range INPUT=LOW:HIGH`.", "Widen it with “Input ranges”."),
+        ("Add `--predict webgpu`.", "Add “Predict WebGPU”."),
         ("Node a--dim and --unknown stay.", "Node a--dim and --unknown stay."),
     ],
 )

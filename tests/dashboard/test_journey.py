@@ -38,6 +38,7 @@ def test_upload_to_download(page, server, example, tmp_path):
     expect(page.locator("#verdict").get_by_role("link", name="/norm/Pow")).to_be_in_viewport()
     expect(page.get_by_role("link", name="Download fixed model")).to_be_in_viewport()
 
+    expect(page.locator("#finding-1 .applied")).to_be_visible()
     expect(page.locator("#changes code").first).to_be_in_viewport()
 
     fixed = tmp_path / "fixed.onnx"

@@ -6,13 +6,13 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from halfcheck.service.audit.options import AuditSettings
 from halfcheck.service.gate import Policy
 from halfcheck.service.jobs.files import ROLES
 from halfcheck.service.spellings import BY_FIELD
 from halfcheck.service.storage.workers import WorkerRow
-from tests.dashboard.harness import MODEL, pick, start, tab_to
+from tests.dashboard.harness import MODEL, changed, pick, start, tab_to
 from tests.service.harness import store_queued
+from tests.service.test_spellings import UNUSUAL
 
 
 def chosen(page, chooser):
@@ -161,25 +161,7 @@ def test_stop_while_the_server_stores_the_upload_leaves_no_audit(page, site, hel
 
 
 def test_audit_again_keeps_the_files_and_every_setting_but_the_changed_one(page, site):
-    settings = AuditSettings(
-        dims={"a,b": 2, "c": 3},
-        devices=["cuda"],
-        predict=["webgpu"],
-        rewrites=["mean_to_sum", "pow2_div"],
-        output_tolerances={"y": 0.5},
-        seed=7,
-        ranges={"x": (-1.5, 1e-3)},
-        max_dims={"c": 99},
-        keep_fp32=["Softmax", "/a, b=c/*"],
-        io="half",
-        opset=21,
-        budget=9,
-        steps=4,
-        feedback={"y": "x"},
-        output_kinds={"y": "audio"},
-        name="mine",
-        labels={"commit": "1a2b", "note": "one, two"},
-    )
+    settings = changed(UNUSUAL, pick=None, precision="fp16", dims={"a,b": 2, "c=d": 3}, labels={"k": "a, b"})
     policy = Policy(gate="fixed", min_headroom=2, min_confidence="tested")
     earlier = site.backend.audits.cancel(store_queued(site.backend, settings=settings, policy=policy))
     page.goto(f"{site.url}/audits/{earlier.id}")

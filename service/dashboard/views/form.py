@@ -5,7 +5,7 @@ from halfcheck.service.gate import Policy
 from halfcheck.service.spellings import SPELLINGS, split_names
 
 # These have fields of their own, and the policy's text would override them.
-_IN_OTHER_FIELDS = ("tolerance", "output_tolerances", "min_confidence")
+_IN_OTHER_FIELDS = ("gate", "tolerance", "output_tolerances", "min_confidence")
 
 
 def form_values(settings: AuditSettings, policy: Policy) -> dict[str, list[str]]:
@@ -15,6 +15,7 @@ def form_values(settings: AuditSettings, policy: Policy) -> dict[str, list[str]]
     return values | {
         "rewrites": split_names(values["rewrites"][0]),
         "tolerance": [str(settings.tolerance)],
+        "gate": [policy.gate],
         "min_confidence": [policy.min_confidence],
         "policy": [rest.to_toml().strip()],
     }

@@ -2,11 +2,14 @@
 
 import re
 
+from halfcheck.service.dashboard.formatting import device
+
 TITLES = {
     "budget": "Search budget",
     "devices": "Devices",
     "dims": "Dimensions",
     "feedback": "Feedback",
+    "gate": "Gate judges",
     "inputs": "Inputs",
     "io": "Float inputs and outputs",
     "keep_fp32": "Keep in fp32",
@@ -45,6 +48,8 @@ def without_flags(sentence: str) -> str:
     def name_field(match: re.Match[str]) -> str:
         if not (title := title_of(match[1] or match[3])):
             return match[0]
+        if title == TITLES["predict"] and match[2]:
+            return f"“{title} {device(match[2])}”"
         is_value = match[2] and not re.fullmatch(_PLACEHOLDER, match[2])
         return f"“{title}: {match[2]}”" if is_value else f"“{title}”"
 
