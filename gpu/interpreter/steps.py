@@ -110,7 +110,7 @@ def each_step(run: RunStep, feeds: Mapping[str, Any], sides: int = 1) -> Iterato
         except RunError as failure:
             raise LaterStepError(first, failure) if first else failure from None
         if first == 0:
-            caches = [out for out, name in feedback.items() if _is_cache(results[0][out], feeds[name])]
+            caches = [out for out, name in feedback.items() if _is_cache(results[0][out], feeds.get(name))]
         for state, outputs in zip(states, results, strict=True):
             # A merged decoder gives its encoder's cache once, and an empty tensor from then on.
             state |= {name: outputs[name] for name in feedback if not _is_empty(outputs[name])}

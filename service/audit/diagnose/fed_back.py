@@ -101,11 +101,13 @@ def _widened(known: tuple[float, float], least: float, most: float) -> tuple[flo
 def still_rising(comparisons: Iterable[Comparison]) -> StepsResult | None:
     """The longest of these runs, if its error is still rising at its end."""
     longest = max(filter(None, (each.steps for each in comparisons)), key=lambda run: run.count, default=None)
-    errors = [point.error for point in longest.errors] if longest else []
-    if not (quarter := len(errors) // 4):
+    if longest is None or not (quarter := len(longest.errors) // 4):
         return None
+    errors = [point.error for point in longest.errors]
     early, late = (sum(part) / quarter for part in (errors[quarter : 2 * quarter], errors[-quarter:]))
-    return longest if late > max(thresholds.GROWING_ERROR * early, thresholds.GROWING_FROM_ERROR) else None
+    # The shorter the run, the smaller an error that could still come to matter.
+    matters = late * max(1, thresholds.LONGER_RUN_STEPS / longest.count) > thresholds.GROWING_FROM_ERROR
+    return longest if matters and late > thresholds.GROWING_ERROR * early else None
 
 
 def doubts_of_state(program: Program, feedback: Feedback, tried: Iterable[Expectation]) -> list[Doubt]:

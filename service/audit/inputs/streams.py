@@ -28,11 +28,9 @@ def stream_feeds(
     if not states:
         return feeds_of(arrays)
     series = {
-        name: array
+        name: arrays[name]
         for value in model.graph.inputs
-        if (name := value.name or "") not in states and value.shape is not None and not is_sequence(value)
-        if isinstance(array := arrays.get(name), np.ndarray)
-        if array.ndim == len(value.shape) + 1 and array.size > 1
+        if (name := value.name or "") not in states and _has_step_axis(arrays.get(name), value)
     }
     lengths = sorted({len(array) for array in series.values()})
     if len(lengths) > 1 or (lengths and lengths[0] > MOST_STEPS):
@@ -40,24 +38,37 @@ def stream_feeds(
             f"'{sample}' has values for {' and '.join(f'{n:,}' for n in lengths)} steps: "
             f"give each input the same number, and at most {MOST_STEPS:,}."
         )
-    first = {**arrays, **{name: array[0, ...] for name, array in series.items()}}
+    first = {**arrays, **{name: _at(array, 0) for name, array in series.items()}}
     feeds = feeds_of(first | _zero_states(first, model, feedback, notes))
     if not series:
         return feeds
     steps = [
-        fit({name: series[name][step, ...] for name in series}, sample, model, [])
+        fit({name: _at(series[name], step) for name in series}, sample, model, [])
         for step in range(lengths[0])
     ]
     typed = {name: np.stack([step[name] for step in steps]) for name in series}
     return SteppedFeeds(feeds, Stepping(lengths[0], series=typed))
 
 
+def _has_step_axis(content: Any, value: ir.Value) -> bool:
+    if value.shape is None or is_sequence(value) or not isinstance(content, np.ndarray | list):
+        return False
+    array = np.array(content, dtype=object) if isinstance(content, list) else content
+    return array.ndim == len(value.shape) + 1 and array.size > 1
+
+
+def _at(content: Any, step: int) -> Any:
+    """JSON gives lists."""
+    return content[step] if isinstance(content, list) else content[step, ...]
+
+
 def _zero_states(arrays: Arrays, model: ir.Model, feedback: Mapping[str, str], notes: list[str]) -> Arrays:
     """Those whose sizes are fixed, or named as those of an input that was given."""
     sizes: dict[int | str | None, int] = {}
     for value in model.graph.inputs:
-        if isinstance(array := arrays.get(value.name or ""), np.ndarray) and value.shape is not None:
-            sizes |= zip(declared_shape(value) or [], array.shape, strict=False)
+        if isinstance(given := arrays.get(value.name or ""), np.ndarray | list) and not is_sequence(value):
+            seen = given.shape if isinstance(given, np.ndarray) else np.array(given, dtype=object).shape
+            sizes |= zip(declared_shape(value) or [], seen, strict=False)
     zeros: Arrays = {}
     for value in () if is_positional(arrays) else required_inputs(model):
         name, shape = value.name or "", declared_shape(value)
