@@ -177,6 +177,10 @@ class _Summary(Screen):
             lines += self.wrap(f"No fixed model was saved as {path}{stale}.", 2)
         elif fixed and fixed.verified and not fixed.written:
             lines.append("  To save it, audit with --fixed OUT.onnx")
+        if self.report.reference and (excluded := self.report.reference.nodes_to_exclude):
+            lines.append(
+                f"  --block-list FILE writes the {count(len(excluded), 'node')} that a quantiser must skip."
+            )
         return lines
 
     def remarks(self, remarks: list[Remark]) -> list[Entry]:

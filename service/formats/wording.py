@@ -45,8 +45,9 @@ def state_of(check: Check) -> str:
 
 def precision_of(run: Run, report: Report) -> str:
     """A quantised file, or one that is judged against its source, runs in its own formats."""
-    as_stored = (report.model.quantised or report.reference) and run.precision == report.precision
-    return "as stored" if as_stored else run.precision
+    if not (report.model.quantised or report.reference):
+        return run.precision
+    return {report.precision: "as stored", "fp32": "unrounded"}.get(run.precision, run.precision)
 
 
 def describe_fixed(fixed: FixedModel, report: Report) -> str:
