@@ -24,6 +24,7 @@ from halfcheck.service.audit.options import AuditOptions
 from halfcheck.service.audit.repair.fix import Fix
 from halfcheck.service.audit.repair.summary import fixed_model, stress_of, with_applied
 from halfcheck.service.audit.report import Report, SampleInfo, wording
+from halfcheck.service.audit.report.block_list import block_list
 from halfcheck.service.audit.report.confidence import Doubt
 from halfcheck.service.audit.report.findings import EarlyDiagnosis, Finding
 from halfcheck.service.audit.report.tensors import tensor_table, with_effects
@@ -89,6 +90,7 @@ def assemble(
     fixed = fixed_model(fix, fixed_runs, fixed_stress, shared_doubts)
     runs += fixed_runs
     tensors += tensor_table("rewritten", converted.model, checked.measurement, names, fix.found.proof)
+    fixed.block_list = block_list(original.reference.model, fix.candidate.plan, fixed.fp32_nodes, tensors)
     rewrites = with_effects(fix.candidate.plan.records(options.precision), tensors, original.reference.model)
     findings = with_applied(findings, fix.candidate.plan)
     restored = {each.node: each.precision for each in fix.candidate.plan.restores}

@@ -76,3 +76,5 @@ class FixedModel(Record):
     doubts: list[Doubt] = []
     proof: Proof | None = None
     price: Price | None = None
+    block_list: list[str] | None = None
+    """The nodes that another converter, which has no rules or scales, must leave in fp32."""
