@@ -7,9 +7,16 @@ import onnx_ir as ir
 
 Shapes = Sequence[Sequence[int] | None]
 
-MATMUL_OPS = frozenset(
-    {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "FusedMatMul", "FusedGemm", "FusedConv"}
-)
+_CONVS = frozenset({"Conv", "FusedConv", "NhwcConv"})
+MATMUL_OPS = _CONVS | {
+    "MatMul",
+    "Gemm",
+    "Einsum",
+    "ConvTranspose",
+    "FusedMatMul",
+    "FusedGemm",
+    "GemmFastGelu",
+}
 
 
 def node_flops(node: ir.Node, input_shapes: Shapes, output_shapes: Shapes) -> int:
@@ -24,7 +31,7 @@ def node_flops(node: ir.Node, input_shapes: Shapes, output_shapes: Shapes) -> in
     left, right = shapes[:2]
     if node.op_type == "ConvTranspose":
         return 2 * prod(left) * prod(right[1:])
-    if node.op_type in {"Conv", "FusedConv"}:
+    if node.op_type in _CONVS:
         return 2 * written * prod(right[1:])
     if node.op_type == "Einsum":
         return 2 * written * _summed_size(node.attributes.get_string("equation") or "", shapes)

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from halfcheck.gpu.formats import CARRIED_TYPES, HALF_TYPES, carried
-from halfcheck.gpu.interpreter import stand_ins
+from halfcheck.gpu.interpreter import contrib, stand_ins
 from halfcheck.gpu.interpreter.flops import MATMUL_OPS
 from halfcheck.gpu.interpreter.shortcuts import rearranges, shortcut_for
 from halfcheck.gpu.runtime import RunError, cpu_session, plain_message
@@ -71,6 +71,9 @@ class Kernel:
         if stand_ins.is_refused_lrn(node, inputs):
             self.refused_by_runtime = True
             return [stand_ins.lrn(node, inputs[0])]
+        if defined := contrib.definition(node, inputs):
+            self.refused_by_runtime = True
+            return contrib.compute(node, defined, inputs)
         if node.op_type == "BatchNormalization" and len(node.outputs) > 1:
             # In training mode the kernel overwrites the running statistics that it is given.
             inputs = [np.array(array) for array in inputs]

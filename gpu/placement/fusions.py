@@ -24,10 +24,12 @@ class Fusions:
     """A half-precision Conv or MatMul, then the nodes that become part of its weights."""
     scaled_products: list[Match] = field(default_factory=list)
     """A half-precision MatMul, and the multiplications by a number that become its `alpha`."""
+    gates: list[Match] = field(default_factory=list)
+    """The Sigmoid and the Mul of a half-precision x * sigmoid(x), which become a QuickGelu."""
 
     @property
     def matches(self) -> list[Match]:
-        return self.norms + self.folds + self.scaled_products
+        return self.norms + self.folds + self.scaled_products + self.gates
 
 
 def find_fusions(model: ir.Model, device: str) -> Fusions:
@@ -37,7 +39,8 @@ def find_fusions(model: ir.Model, device: str) -> Fusions:
     norms = [match for match in norms if early or not _follows_transpose(match)]
     folds = [match for node in model.graph.all_nodes() if (match := folded_into(node))]
     if device != "cuda":
-        return Fusions(list(map(_with_leading_cast, norms)), folds)
+        gates = [match for node in model.graph.all_nodes() if (match := _gate(node))]
+        return Fusions(list(map(_with_leading_cast, norms)), folds, gates=gates)
     taken = {node for match in norms for node in match}
     norms += [core for core in cores if core[0] not in taken and not _follows_transpose(core)]
     taken.update(node for match in norms + folds for node in match)
@@ -110,6 +113,16 @@ def _scaled_product(node: ir.Node) -> Match:
     while (scale := _only_reader(match[-1], "Mul", "Div")) and scale_of(scale) is not None:
         match.append(scale)
     return match
+
+
+def _gate(sigmoid: ir.Node) -> Match:
+    is_half = sigmoid.op_type == "Sigmoid" and sigmoid.outputs[0].dtype in HALF_TYPES
+    product = _only_reader(sigmoid, "Mul") if is_half else None
+    if product is None:
+        return []
+    scale = _producer(sigmoid.inputs[0], "Mul")
+    arguments = [*sigmoid.inputs, *(scale.inputs if scale and scale_of(scale) else ())]
+    return [sigmoid, product] if set(map(_source, arguments)) & set(map(_source, product.inputs)) else []
 
 
 def _layer_norm(core: Match) -> Match:

@@ -26,6 +26,8 @@ class Departures:
     """They hold a sum in half precision on the way, which can overflow or stall where the result fits."""
     half_epsilons: Set[ir.Node] = frozenset()
     """They add their `epsilon` attribute to a variance in half precision."""
+    unmodelled: Set[ir.Node] = frozenset()
+    """The device may depart here too, but they are simulated as ideal."""
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,22 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import FP16, Array, carried
+from halfcheck.gpu.interpreter.attention import ATTENTION_OPS, ScorePeaks
 from halfcheck.gpu.interpreter.flops import MATMUL_OPS
 from halfcheck.gpu.interpreter.kernels import Kernel
 from halfcheck.gpu.placement.fusions import find_fusions, scale_of
 from halfcheck.gpu.placement.kernel_table import load_table
-from halfcheck.gpu.simulation import cuda_recurrent, cuda_reductions
+from halfcheck.gpu.simulation import cuda_recurrent, cuda_reductions, stored_scores
 from halfcheck.gpu.simulation.arithmetic import Departures, DeviceKernel, unrounded_in
 from halfcheck.gpu.simulation.folding import folded_kernels
-from halfcheck.gpu.simulation.operands import Inputs, as_kernel, exponential_linear, own_type, running_sum
+from halfcheck.gpu.simulation.operands import (
+    Inputs,
+    as_kernel,
+    exponential_linear,
+    optional,
+    own_type,
+    running_sum,
+)
 from halfcheck.gpu.simulation.rounding import format_of
 
 _TF32_CAUSE = "TF32, which is on by default, gives an fp32 product only fp16's digits"
@@ -32,6 +40,7 @@ _CAUSES = {
         ("ReduceLogSum", "ReduceLogSumExp"), "it stores the sum in half precision before the log"
     ),
     **dict.fromkeys(("Elu", "Selu"), "it evaluates the formula in half precision"),
+    **dict.fromkeys(ATTENTION_OPS, stored_scores.CAUSE),
     **dict.fromkeys(cuda_recurrent.OPS, "it computes its gates and its state in half precision"),
     **dict.fromkeys(
         ("MatMul", "FusedMatMul", "Gemm"), "the scales around it become one factor in half precision"
@@ -88,6 +97,8 @@ def _kernel(node: ir.Node, opsets: Mapping[str, int]) -> DeviceKernel | None:
             shares = [_share_left(node, node.attributes.get_float(name, 1.0)) for name in ("alpha", "beta")]
             exact = shares == [None, None]
             return None if exact else partial(_with_rounded_factors, Kernel(node, opsets, seed=0), shares)
+        case "Attention" | "MultiHeadAttention":
+            return partial(stored_scores.with_stored_scores, Kernel(node, opsets, seed=0), _stored_peak)
         case op_type if op_type in cuda_reductions.OPS and cuda_reductions.may_depart(node):
             return as_kernel(cuda_reductions.reduce)
         case op_type if op_type in cuda_recurrent.OPS and cuda_recurrent.runs_on_cudnn(node):
@@ -124,6 +135,12 @@ def _with_rounded_factors(
             for i, each in enumerate(inputs)
         ]
     )
+
+
+def _stored_peak(node: ir.Node, inputs: Inputs, peaks: ScorePeaks, result: Array) -> float:
+    """Of the unfused kernel, which some GPUs and masks get. With a raw mask it scales only after storing."""
+    mask = optional(inputs, 3 if node.op_type == "Attention" else 4) if node.domain else None
+    return peaks.unscaled if mask is not None and mask.ndim >= 2 else peaks.scaled
 
 
 def _instance_norm(node: ir.Node, inputs: Inputs) -> Array | None:

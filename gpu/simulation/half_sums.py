@@ -1,81 +1,139 @@
-"""Sums and matrix products whose running totals are rounded to fp16 after every term."""
+"""Sums and matrix products whose running totals are rounded to fp16 after every term.
+
+Term by term, a large product would take a hundred times as long. So a sample of its entries is exact, and so
+are the outliers and those that may overflow on the way. The rest get noise of the size that the sample shows.
+"""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from halfcheck.gpu.formats import FP16, Array
 
-# Multiply-adds of one matrix product that are carried out term by term.
-EXACT_TERMS = 2**20
-_FEWEST_SAMPLES = 256
+# Multiply-adds up to which a whole product is carried out term by term.
+EXACT_TERMS = 2**18
+_SAMPLES = 96
+_MOST_RISKY = 256
+# In standard errors. A model has hundreds of products, and each is a test.
+_SIGNIFICANT = 4
+# A few huge entries can carry most of a tensor's error, and their small terms are lost, not rounded.
+_OUTLIER_FROM, _MOST_OUTLIERS = 32, 64
+# A prime, so that the rows of a result do not repeat its numbers.
+_NOISE_PERIOD = 262_139
 
 
-def workgroup_sum(terms: Array, threads: int) -> Array:
+@dataclass(frozen=True)
+class Sums:
+    """Many sums of `depth` terms each."""
+
+    ideal: Array
+    depth: int
+    terms: Callable[[tuple[Array, ...]], Array]
+    """For the entries at these indices, a row each, in the order of adding."""
+    lengths: Callable[[], tuple[Array, Array]]
+    """The lengths of each entry's two vectors. Both broadcast to `ideal`."""
+    lanes: int = 1
+    """So many terms are added up before they join the total."""
+
+
+def workgroup_sum(terms: Array, threads: int, add: np.ufunc = np.add) -> Array:
     """Over the last axis: each thread adds every `threads`-th term, then the totals are added in pairs."""
     threads = min(threads, terms.shape[-1])
-    totals = terms[..., :threads].astype(np.float16)
+    if threads == 1:
+        return add.accumulate(FP16.narrow(terms), axis=-1)[..., -1].astype(np.float32)
+    totals = terms[..., :threads].copy()
     for start in range(threads, terms.shape[-1], threads):
-        chunk = terms[..., start : start + threads].astype(np.float16)
-        totals[..., : chunk.shape[-1]] += chunk
+        chunk = terms[..., start : start + threads]
+        add(totals[..., : chunk.shape[-1]], chunk, out=totals[..., : chunk.shape[-1]])
+        totals = FP16.round(totals)
     while threads > 1:
         pairs, threads = threads // 2, threads - threads // 2
-        totals[..., :pairs] += totals[..., threads : threads + pairs]
+        totals[..., :pairs] = FP16.round(add(totals[..., :pairs], totals[..., threads : threads + pairs]))
     return totals[..., 0]
 
 
-def half_matmul(left: Array, right: Array) -> Array:
-    """`left @ right` for float32 arrays of rank 2 and up.
+def half_matmul(left: Array, right: Array, name: str = "", lanes: int = 1) -> Array:
+    """`left @ right` for float32 arrays of rank 2 and up."""
+    ideal = left @ right
+    rows = np.broadcast_to(left, (*ideal.shape[:-2], *left.shape[-2:]))
+    columns = np.broadcast_to(right, (*ideal.shape[:-2], *right.shape[-2:])).mT
 
-    A small product is exact. In a large one, a sample of the entries and those that may overflow on the
-    way are exact, and the rest get noise of the size that the sample shows.
-    """
-    result: Array = left @ right
-    depth = left.shape[-1]
-    if not result.size or not depth:
-        return result
-    budget = max(_FEWEST_SAMPLES, EXACT_TERMS // depth)
-    if result.size <= budget:
-        return _exact_entries(left, right, np.arange(result.size)).reshape(result.shape)
-    rng = np.random.default_rng(0)
-    sampled = rng.choice(result.size, budget, replace=False)
-    exact = _exact_entries(left, right, sampled)
+    def lengths() -> tuple[Array, Array]:
+        squares = np.einsum("...ik,...ik->...i", left, left), np.einsum("...kj,...kj->...j", right, right)
+        return np.sqrt(squares[0])[..., None], np.sqrt(squares[1])[..., None, :]
+
+    def terms(at: tuple[Array, ...]) -> Array:
+        return np.asarray(rows[at[:-1]] * columns[(*at[:-2], at[-1])])
+
+    return in_half(Sums(ideal, left.shape[-1], terms, lengths, lanes), name)
+
+
+@np.errstate(all="ignore")
+def in_half(sums: Sums, name: str) -> Array:
+    """Each `name` gets noise of its own: the same noise in every layer would add up too quickly."""
+    ideal = sums.ideal
+    if not ideal.size or not sums.depth:
+        return ideal
+    if ideal.size <= max(_SAMPLES, EXACT_TERMS // sums.depth):
+        return _exact(sums, np.arange(ideal.size)).reshape(ideal.shape)
+    sampled = np.random.default_rng(zlib.crc32(name.encode())).integers(ideal.size, size=_SAMPLES)
+    rows, columns = sums.lengths()
     # Each rounding is in proportion to the running total, which wanders from zero to the result.
-    scale = np.sqrt(result * result / 3 + (left * left) @ (right * right) / 6)
-    gain, spread = _fit(result.flat[sampled], exact, scale.flat[sampled])
-    noise = spread * scale * rng.standard_normal(result.shape, np.float32)
-    result = np.where(np.isfinite(noise), gain * result + noise, result)
+    scale = np.square(ideal)
+    scale += np.square(rows) / np.float32(2 * sums.depth) * np.square(columns)
+    np.sqrt(scale, out=scale)
+    exact = _exact(sums, sampled)
+    gain, spread = _fit(ideal.flat[sampled], exact, scale.flat[sampled])
+    outliers = np.flatnonzero(scale > _OUTLIER_FROM * np.median(scale.flat[sampled]))
+    outliers = outliers[np.argsort(scale.flat[outliers])[-_MOST_OUTLIERS:]]
+    result = with_noise(ideal * np.float32(gain) if gain != 1 else ideal, scale, spread, name)
     result.flat[sampled] = exact
-    risky = _may_overflow(left, right, budget)
-    result.flat[risky] = _exact_entries(left, right, risky)
+    if outliers.size:
+        result.flat[outliers] = _exact(sums, outliers)
+    if not rows.max() * columns.max() <= FP16.largest:
+        bounds = np.nan_to_num(np.broadcast_to(rows * columns, ideal.shape).ravel())
+        highest = np.argpartition(bounds, -(count := min(_MOST_RISKY, bounds.size)))[-count:]
+        result = np.where(np.isfinite(result), result, ideal)
+        result.flat[highest] = _exact(sums, highest)
     return result
 
 
-@np.errstate(over="ignore", invalid="ignore")
-def _exact_entries(left: Array, right: Array, flat_indices: Array) -> Array:
-    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    *batch_index, row, column = np.unravel_index(flat_indices, (*batch, left.shape[-2], right.shape[-1]))
-    rows = np.broadcast_to(left, (*batch, *left.shape[-2:]))[(*batch_index, row)]
-    columns = np.broadcast_to(right, (*batch, *right.shape[-2:])).mT[(*batch_index, column)]
-    # `sum` would add in pairs and in fp32.
-    return np.cumsum((rows * columns).astype(np.float16), axis=-1)[:, -1].astype(np.float32)
+def with_noise(values: Array, scale: Array, spread: float, name: str) -> Array:
+    """Overwrites `scale`, which has the shape of `values`."""
+    start = zlib.crc32(name.encode()) % _NOISE_PERIOD
+    noise = _normal_numbers()[start : start + min(_NOISE_PERIOD, scale.size)] * np.float32(spread)
+    flat = scale.reshape(-1)
+    for first in range(0, flat.size, _NOISE_PERIOD):
+        flat[first : first + _NOISE_PERIOD] *= noise[: flat.size - first]
+    result = flat.reshape(values.shape)
+    result += values
+    return result
+
+
+@cache
+def _normal_numbers() -> Array:
+    return np.tile(np.random.default_rng(0).standard_normal(_NOISE_PERIOD, np.float32), 2)
+
+
+def _exact(sums: Sums, flat_indices: Array) -> Array:
+    terms = FP16.round(sums.terms(np.unravel_index(flat_indices, sums.ideal.shape)))
+    if sums.lanes > 1:
+        terms = workgroup_sum(terms.reshape(len(terms), -1, sums.lanes), 1)
+    return workgroup_sum(terms, 1)
 
 
 def _fit(ideal: Array, exact: Array, scale: Array) -> tuple[float, float]:
     """A gain, which falls below 1 when totals stop growing, and the noise left over in units of `scale`."""
     usable = np.isfinite(exact) & np.isfinite(scale) & (scale > 0)
-    ideal, exact = (each[usable].astype(np.float64) / scale[usable] for each in (ideal, exact))
+    ideal, exact, scale = (each[usable].astype(np.float64) for each in (ideal, exact, scale))
     if not ideal.any():
         return 1.0, 0.0
-    gain = float(ideal @ exact / (ideal @ ideal))
-    spread = float(np.sqrt(np.mean((exact - gain * ideal) ** 2)))
+    shares, errors = ideal / scale, (exact - ideal) / scale
+    drift = float(shares @ errors / (shares @ shares))
     # A gain that is mere sampling error would shift every entry alike, which no later mean cancels.
-    is_real = abs(gain - 1) > 3 * spread / np.linalg.norm(ideal)
-    return gain if is_real else 1.0, spread
-
-
-def _may_overflow(left: Array, right: Array, limit: int) -> Array:
-    """The flat indices of at most `limit` entries whose terms could add up beyond fp16's range."""
-    if np.linalg.norm(left, axis=-1).max() * np.linalg.norm(right, axis=-2).max() <= FP16.largest:
-        return np.zeros(0, int)
-    bounds = (np.abs(left) @ np.abs(right)).ravel()
-    highest = np.argpartition(bounds, -limit)[-limit:]
-    return highest[bounds[highest] > FP16.largest]
+    is_real = abs(drift) > _SIGNIFICANT * np.std(errors - drift * shares) / np.linalg.norm(shares)
+    gain = 1 + drift if is_real else 1.0
+    return gain, float(np.linalg.norm(exact - gain * ideal) / np.linalg.norm(scale))

@@ -62,14 +62,15 @@ def reduction(reduce_rows: Callable[[ir.Node, Array, Sequence[int], list[int]], 
 
 
 def elementwise(function: Callable[[ir.Node, Array], Array]) -> Formula:
-    """A half-precision type has 65,536 values, so a larger tensor looks its results up."""
+    """A half-precision type has 65,536 values, so `function` is evaluated once for each and looked up."""
+    tables: dict[object, Array] = {}
 
     def formula(node: ir.Node, inputs: Inputs) -> Array:
         x = own_type(node, inputs[0])
-        if x.size <= 2**16:
-            return function(node, x)
-        table = function(node, np.arange(2**16, dtype=np.uint16).view(x.dtype)).astype(np.float32)
-        return table.take(x.view(np.uint16))
+        key = (node.op_type, x.dtype, *((each.name, each.value) for each in node.attributes.values()))
+        if key not in tables:
+            tables[key] = function(node, np.arange(2**16, dtype=np.uint16).view(x.dtype)).astype(np.float32)
+        return tables[key].take(x.view(np.uint16))
 
     return formula
 

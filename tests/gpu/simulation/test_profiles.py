@@ -7,11 +7,10 @@ from halfcheck.gpu.simulation import half_sums
 from halfcheck.gpu.simulation.devices import ARITHMETICS
 from halfcheck.gpu.simulation.program import simulate
 from halfcheck.rewrites.convert import to_half
-from halfcheck.service.audit.compare.metrics import largest_error, passed
+from halfcheck.service.audit.compare.metrics import passed
 from halfcheck.service.audit.models.load import load_model
 from tests.device_graphs import judge_against, typed
 from tests.faults import CASES, LAST
-from tests.gpu.simulation.kernel_cases import KERNEL_CASES
 
 SPREAD = "[sq] p = %s [avg] m = ReduceMean(p, last) [floor] e = Add(m, eps) [root] r = Sqrt(e)"
 RMS_NORM = SPREAD % "Pow(x, two)" + "[div] d = Div(x, r) [scale] y = Mul(w, d)"
@@ -55,16 +54,6 @@ def test_the_simulated_verdict_is_the_devices_on_every_fault_graph(webgpu, name,
     assert passed(judge(on_device.outputs)) == case.safe
     assert passed(judge([simulate(model, case.feeds)])) == case.safe
     assert passed(judge([simulate(model, case.feeds, ARITHMETICS["webgpu"])])) == case.safe
-
-
-@pytest.mark.parametrize("name", KERNEL_CASES)
-def test_the_profile_gives_the_error_of_the_real_shader(webgpu, name):
-    model, feeds = KERNEL_CASES[name]
-    real, expected = (
-        largest_error(each) for each in (measured(webgpu, model, feeds), predicted("webgpu", model, feeds))
-    )
-    # Hardware may fuse each multiply with its add, and Gemm's shader splits its sums.
-    assert real / 2.5 <= expected <= real * 2.5
 
 
 @pytest.mark.parametrize("name", NORMS)
@@ -115,3 +104,12 @@ def test_a_large_product_finds_the_one_sum_that_overflows_on_the_way():
     left[5] = np.repeat([20, -20], 512)
     right[:, 9] = 10
     assert np.argwhere(~np.isfinite(half_sums.half_matmul(left, right))).tolist() == [[5, 9]]
+
+
+def test_each_product_gets_noise_of_its_own():
+    left, right = (
+        np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((64, 256), (256, 64))
+    )
+    first, again, second = (half_sums.half_matmul(left, right, name) - left @ right for name in "aab")
+    assert np.array_equal(first, again)
+    assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.1

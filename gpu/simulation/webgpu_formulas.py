@@ -1,0 +1,161 @@
+"""WebGPU's activations, norms and reductions, whose intermediate results have the tensor's own type.
+
+Each follows the order of operations of its shader. WGSL's built-in functions are taken as the formulas that
+its specification measures their accuracy by.
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+
+from halfcheck.gpu.formats import FP16, Array, carried
+from halfcheck.gpu.simulation.half_sums import workgroup_sum
+from halfcheck.gpu.simulation.operands import Formula, Inputs, elementwise, optional, reduction
+
+# Abramowitz and Stegun, formula 7.1.26.
+_ERF_P, _ERF_COEFFICIENTS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+_ONE_AXIS_SINCE = 13
+
+
+def _written(number: float) -> Array:
+    """A number in a shader's text is cut off to fp16, not rounded."""
+    nearest = np.float16(number)
+    return np.array(np.nextafter(nearest, np.float16(0)) if abs(float(nearest)) > abs(number) else nearest)
+
+
+def _exp(x: Array) -> Array:
+    return np.asarray(np.exp2(x * np.float16(np.log2(np.e))))
+
+
+def _tanh(x: Array) -> Array:
+    power = _exp(-2 * np.abs(x))
+    return np.asarray(np.sign(x) * (1 - power) / (1 + power))
+
+
+def _erf(x: Array) -> Array:
+    t, polynomial = 1 / (1 + _written(_ERF_P) * np.abs(x)), np.zeros_like(x)
+    for coefficient in _ERF_COEFFICIENTS:
+        polynomial = (polynomial + _written(coefficient)) * t
+    return np.asarray(np.sign(x) * (1 - polynomial * _exp(-x * x)))
+
+
+def _gelu(node: ir.Node, x: Array) -> Array:
+    if node.op_type == "FastGelu" or node.attributes.get_string("approximate") == "tanh":
+        return np.asarray(x * (0.5 + 0.5 * _tanh(x * (_written(0.0356774) * x * x + _written(0.7978846)))))
+    return np.asarray(0.5 * x * (1 + _erf(x * _written(0.5**0.5))))
+
+
+def _gate(x: Array) -> Array:
+    """QuickGelu's sigmoid, which below zero is a difference of two numbers near 1."""
+    positive = 1 / (1 + _exp(-np.abs(x)))
+    return np.where(x >= 0, positive, 1 - positive)
+
+
+def _ramp(x: Array, slope: float, offset: float) -> Array:
+    return np.asarray(np.clip(_written(slope) * x + _written(offset), 0, 1))
+
+
+def _of_x(function: Callable[[Array], Array]) -> Formula:
+    return elementwise(lambda node, x: function(x))
+
+
+_plain_gelu = elementwise(_gelu)
+gate = _of_x(_gate)
+
+
+def _biased_gelu(node: ir.Node, inputs: Inputs) -> Array | None:
+    return _plain_gelu(node, [inputs[0] if optional(inputs, 1) is None else inputs[0] + inputs[1]])
+
+
+ACTIVATIONS: dict[str, Formula] = {
+    "Exp": _of_x(_exp),
+    "Tanh": _of_x(_tanh),
+    "Erf": _of_x(_erf),
+    "Sigmoid": _of_x(lambda x: 1 / (1 + _exp(-x))),
+    "Softplus": _of_x(lambda x: np.maximum(x, 0) + np.log(1 + _exp(-np.abs(x)))),
+    "Sinh": _of_x(lambda x: (_exp(x) - _exp(-x)) * 0.5),
+    "Cosh": _of_x(lambda x: (_exp(x) + _exp(-x)) * 0.5),
+    "Asinh": _of_x(lambda x: np.sign(x) * np.log(np.abs(x) + np.sqrt(x * x + 1))),
+    "Acosh": _of_x(lambda x: np.log(x + np.sqrt(x * x - 1))),
+    "Atanh": _of_x(lambda x: np.log((1 + x) / (1 - x)) * 0.5),
+    "HardSwish": _of_x(lambda x: x * _ramp(x, 1 / 6, 0.5)),
+    "QuickGelu": elementwise(lambda node, x: x * _gate(x * node.attributes.get_float("alpha", 1.702))),
+    **dict.fromkeys(("Gelu", "FastGelu", "BiasGelu"), _biased_gelu),
+}
+_power = ACTIVATIONS["Exp"]
+
+_REDUCTIONS: dict[str, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
+    "ReduceSum": (np.positive, np.positive),
+    "ReduceMean": (np.positive, np.positive),
+    "ReduceL1": (np.abs, np.positive),
+    "ReduceL2": (np.square, np.sqrt),
+    "ReduceSumSquare": (np.square, np.positive),
+    "ReduceLogSum": (np.positive, np.log),
+    "ReduceLogSumExp": (np.exp, np.log),
+}
+REDUCTIONS = frozenset({*_REDUCTIONS, "ReduceProd"})
+
+
+@reduction
+def reduce(node: ir.Node, terms: Array, dims: Sequence[int], axes: list[int]) -> Array:
+    count, threads = terms.shape[-1], 256 if len(terms) == 1 else 64
+    # Many short reductions get one thread each, and that shader works in fp32.
+    is_wide = count < 32 and len(terms) > 1024
+    if node.op_type == "ReduceProd":
+        return terms.prod(axis=-1) if is_wide else workgroup_sum(terms, threads, np.multiply)
+    before, after = _REDUCTIONS[node.op_type]
+    terms = FP16.round(before(terms))
+    total = terms.sum(axis=-1) if is_wide else workgroup_sum(terms, threads)
+    divisor = np.array(count if node.op_type == "ReduceMean" else 1, np.float32)
+    return np.asarray(after(total) / (divisor if is_wide else FP16.round(divisor)))
+
+
+def softmax(opset: int, node: ir.Node, inputs: Inputs) -> Array:
+    scores, is_old = inputs[0], opset < _ONE_AXIS_SINCE
+    axis = node.attributes.get_int("axis", 1 if is_old else -1)
+    rows = scores.reshape(-1, prod(scores.shape[axis:])) if is_old else np.moveaxis(scores, axis, -1)
+    powers = _power(node, [rows - rows.max(axis=-1, keepdims=True)])
+    assert powers is not None
+    powers /= workgroup_sum(powers, 256)[..., None]
+    return powers.reshape(scores.shape) if is_old else np.moveaxis(powers, -1, axis)
+
+
+def batch_norm(node: ir.Node, inputs: Inputs) -> Array:
+    x = inputs[0]
+    scale, shift, mean, variance = (each.reshape(-1, *[1] * (x.ndim - 2)) for each in inputs[1:])
+    spread = FP16.round(variance + FP16.round(np.array(_epsilon(node), np.float32)))
+    normed = FP16.round(FP16.round(x - mean) * FP16.round(spread**-0.5))
+    return np.asarray(FP16.round(normed * scale) + shift)
+
+
+def instance_norm(node: ir.Node, inputs: Inputs) -> Array:
+    """The statistics are fp32, but they reach x as one factor and one shift in fp16."""
+    x = inputs[0]
+    axes = tuple(range(2, x.ndim))
+    scale, shift = (each.reshape(-1, *[1] * len(axes)) for each in inputs[1:])
+    factor = scale / np.sqrt(x.var(axes, keepdims=True) + _epsilon(node))
+    return np.asarray(
+        FP16.round(x * FP16.round(factor)) + FP16.round(shift - x.mean(axes, keepdims=True) * factor)
+    )
+
+
+def layer_norm(node: ir.Node, inputs: Inputs) -> Array:
+    """Also RMS and skip norms. The statistics are fp32, but the mean and the inverse root reach x in fp16."""
+    is_centred = node.op_type in ("LayerNormalization", "SkipLayerNormalization")
+    x, *parameters = inputs
+    if node.op_type.startswith("Skip"):
+        x, parameters = FP16.round(x + inputs[1]), parameters[1:]
+        if (bias := optional(parameters, 1 + is_centred)) is not None:
+            x = FP16.round(x + bias)
+    axes = tuple(range(node.attributes.get_int("axis", -1) % x.ndim, x.ndim))
+    mean = x.mean(axes, keepdims=True) if is_centred else np.zeros(1, np.float32)
+    inverse = FP16.round(1 / np.sqrt(np.square(x - mean).mean(axes, keepdims=True) + _epsilon(node)))
+    y = FP16.round(FP16.round(x - FP16.round(mean)) * inverse) * parameters[0]
+    shift = optional(parameters, 1) if is_centred else None
+    return carried(y if shift is None else FP16.round(y) + shift)  # type: ignore[no-any-return]
+
+
+def _epsilon(node: ir.Node) -> float:
+    return node.attributes.get_float("epsilon", 1e-12 if node.op_type.startswith("Skip") else 1e-5)
