@@ -99,14 +99,14 @@ def _attend(node: ir.Node, heads: attention.Heads, bias: Array | None) -> Array:
     queries, keys, values = heads
     scores = _plus(queries @ keys.mT * np.float32(attention.scale_of(node, queries)), bias)
     if node.attributes.get_int("unidirectional"):
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, np.float32(-np.inf))
+        scores = np.where(np.tri(*scores.shape[-2:]) > 0, scores, np.float32(-np.inf))
     mixed = (standard_op("Softmax", scores) @ values).swapaxes(1, 2)
     return mixed.reshape(*mixed.shape[:2], prod(mixed.shape[2:]))
 
 
 def _packed_heads(node: ir.Node, *inputs: Any) -> Array:
-    query, key, value, bias, _, added = (*inputs, *[None] * 5)[:6]
-    return _attend(node, attention.unpacked(node, query, key, value, bias), added)
+    key, value, bias, added = (inputs[i] if i < len(inputs) else None for i in (1, 2, 3, 5))
+    return _attend(node, attention.unpacked(node, inputs[0], key, value, bias), added)
 
 
 def _attend_by_sequence(node: ir.Node, heads: attention.Heads, starts: Array, bias: Array | None) -> Array:
@@ -127,7 +127,7 @@ def _packed_attention(
 def _packed_multi_head(node: ir.Node, *inputs: Any) -> Array:
     query, key, value = (None if each is None else each[None] for each in inputs[:3])
     bias, _, starts, added = (*inputs, None)[3:7]
-    assert query is not None
+    assert query is not None and starts is not None
     return _attend_by_sequence(node, attention.unpacked(node, query, key, value, bias), starts, added)
 
 

@@ -182,6 +182,9 @@ def _one_node_model(
         for i, kind in zip(present, types, strict=True)
     ]
     outputs = [onnx.ValueInfoProto(name=f"o{i}") for i, slot in enumerate(output_slots) if slot is not None]
+    if op_type == "MultiHeadAttention":
+        # ONNX Runtime cannot infer the type of its optional scores.
+        outputs = [helper.make_tensor_value_info(each.name, onnx.TensorProto.FLOAT, None) for each in outputs]
     return helper.make_model(
         helper.make_graph([*before, node, *after], "node", inputs, outputs),
         ir_version=_IR_VERSION,

@@ -24,10 +24,10 @@ def standard_op(op_type: str, *inputs: Array, **attributes: Any) -> Array:
 @lru_cache(maxsize=256)
 def _session(serialized: bytes) -> Any:
     node = onnx.NodeProto.FromString(serialized)
-    ports = [
+    inputs, outputs = [
         [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names]
         for names in (node.input, node.output)
     ]
-    graph = helper.make_graph([node], "node", *ports)
+    graph = helper.make_graph([node], "node", inputs, outputs)
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", _OPSET)])
     return cpu_session(model.SerializeToString(), optimize=False)

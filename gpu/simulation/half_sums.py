@@ -15,7 +15,7 @@ from halfcheck.gpu.formats import FP16, Array
 
 # Multiply-adds up to which a whole product is carried out term by term.
 EXACT_TERMS = 2**18
-_SAMPLES = 96
+_SAMPLES = 128
 _MOST_RISKY = 256
 # In standard errors. A model has hundreds of products, and each is a test.
 _SIGNIFICANT = 4

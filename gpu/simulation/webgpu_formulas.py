@@ -10,7 +10,7 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import FP16, Array, carried
+from halfcheck.gpu.formats import FP16, Array
 from halfcheck.gpu.simulation.half_sums import workgroup_sum
 from halfcheck.gpu.simulation.operands import Formula, Inputs, elementwise, optional, reduction
 
@@ -50,7 +50,7 @@ def _gelu(node: ir.Node, x: Array) -> Array:
 def _gate(x: Array) -> Array:
     """QuickGelu's sigmoid, which below zero is a difference of two numbers near 1."""
     positive = 1 / (1 + _exp(-np.abs(x)))
-    return np.where(x >= 0, positive, 1 - positive)
+    return np.asarray(np.where(x >= 0, positive, 1 - positive))
 
 
 def _ramp(x: Array, slope: float, offset: float) -> Array:
@@ -154,7 +154,7 @@ def layer_norm(node: ir.Node, inputs: Inputs) -> Array:
     inverse = FP16.round(1 / np.sqrt(np.square(x - mean).mean(axes, keepdims=True) + _epsilon(node)))
     y = FP16.round(FP16.round(x - FP16.round(mean)) * inverse) * parameters[0]
     shift = optional(parameters, 1) if is_centred else None
-    return carried(y if shift is None else FP16.round(y) + shift)  # type: ignore[no-any-return]
+    return np.asarray(y if shift is None else FP16.round(y) + shift)
 
 
 def _epsilon(node: ir.Node) -> float:

@@ -95,7 +95,7 @@ def conv_transpose(node: ir.Node, inputs: Inputs) -> Array:
     strides, dilations, spans = _geometry(node, weights.shape[2:])
     sizes = [(size - 1) * step + 1 for size, step in zip(image.shape[2:], strides, strict=True)]
     sparse = np.zeros((*image.shape[:2], *sizes), np.float32)
-    sparse[(..., *(slice(None, None, step) for step in strides))] = image
+    sparse[(slice(None), slice(None), *(slice(None, None, step) for step in strides))] = image
     ones = [1] * len(sizes)
     # Its pads are those of the Conv that leads back from its result to its input.
     cropped = _leading_pads(node, ideal.shape[2:], sizes, spans, ones, is_reverse=True)
@@ -113,7 +113,7 @@ def conv_transpose(node: ir.Node, inputs: Inputs) -> Array:
 def _pixels_read(
     count: int, size: int, before: int, taps: int, stride: int, dilation: int
 ) -> tuple[Array, bool]:
-    """By mirrored tap and result, the pixel that the shader reads or -1, and whether all of them are right."""
+    """By mirrored tap and result, the pixel that the shader reads or -1, and whether all are right."""
     corners, offsets = np.arange(count) - before, np.arange(taps)[:, None] * dilation
     wanted, remainders = np.divmod(corners + offsets, stride)
     found = (corners.astype(np.float16) + offsets.astype(np.float16)) / np.float16(stride)
@@ -130,11 +130,12 @@ def _misread(ideal: Array, inputs: Inputs, pixels: Sequence[Array]) -> Array:
     groups, result = ideal.shape[1] // weights.shape[1], np.zeros_like(ideal)
     for tap in np.ndindex(*weights.shape[2:]):
         read = [each[-1 - index] for each, index in zip(pixels, tap, strict=True)]
-        places = [np.flatnonzero(each >= 0) for each in read]
-        part = image[(..., *np.ix_(*(each[each >= 0] for each in read)))]
+        sources: Any = (..., *np.ix_(*(each[each >= 0] for each in read)))
+        targets: Any = (..., *np.ix_(*(np.flatnonzero(each >= 0) for each in read)))
+        part = image[sources]
         kernels = weights[(..., *tap)].reshape(groups, -1, weights.shape[1]).mT
         products = kernels @ part.reshape(len(image), groups, kernels.shape[-1], prod(part.shape[2:]))
-        result[(..., *np.ix_(*places))] += products.reshape(*ideal.shape[:2], *part.shape[2:])
+        result[targets] += products.reshape(*ideal.shape[:2], *part.shape[2:])
     return result if bias is None else result + bias.reshape(-1, *[1] * len(pixels))
 
 
@@ -227,7 +228,8 @@ def _convolved(node: ir.Node, ideal: Array, windows: _Windows, inputs: Inputs) -
     kernels = weights.reshape(groups, -1, *weights.shape[1:])
 
     def terms(at: tuple[Array, ...]) -> Array:
-        products = patches[(at[0], at[1], slice(None), *at[3:])] * kernels[at[1], at[2]]
+        place: Any = (at[0], at[1], slice(None), *at[3:])
+        products: Array = patches[place] * kernels[at[1], at[2]]
         # The shader works channels-last, so channels are the innermost part of each sum.
         return np.moveaxis(products, 1, -1).reshape(len(products), -1)
 

@@ -34,10 +34,13 @@ FIRST, LAST = "Transpose<perm=[0,3,1,2]>", "Transpose<perm=[0,2,3,1]>"
 GROUPS = f"f = {FIRST}(%s) n = GroupNormalization<num_groups=2>(f, g, b) l = {LAST}(n)"
 PACK = "p%s, at%s, starts%s, longest%s = " + MS + "RemovePadding(%s, counts) "
 STACK = "q5 = Reshape(x, heads) k5 = Reshape(k, heads) v5 = Reshape(v, heads) "
+WINDOW = "<strides=[1,2], pads=[1,0,0,1]>"
 HEADS = f"{MS}MultiHeadAttention<num_heads=2>"
 
 SAME = {
-    f"y = {MS}GroupNorm<groups=2, activation=1>(image, g, b)": f"{GROUPS % 'image'} s = Sigmoid(l) y = Mul(l, s)",
+    f"y = {MS}GroupNorm<groups=2, activation=1>(image, g, b)": (
+        f"{GROUPS % 'image'} s = Sigmoid(l) y = Mul(l, s)"
+    ),
     f"f = {FIRST}(image) n = {MS}GroupNorm<groups=2, activation=0, channels_last=0>(f, g, b) y = {LAST}(n)": (
         f"{GROUPS % 'image'} y = Identity(l)"
     ),
@@ -45,17 +48,20 @@ SAME = {
         f"u = Unsqueeze(skip, inner) s = Sum(image, u, g) {GROUPS % 's'} y = Sub(l, s)"
     ),
     f"y = {MS}BiasAdd(x, b, k)": "y = Sum(x, b, k)",
-    f"y = {MS}BiasSplitGelu(x, b)": "s = Add(x, b) l, r = Split<axis=2, num_outputs=2>(s) e = Gelu(r) y = Mul(l, e)",
+    f"y = {MS}BiasSplitGelu(x, b)": (
+        "s = Add(x, b) l, r = Split<axis=2, num_outputs=2>(s) e = Gelu(r) y = Mul(l, e)"
+    ),
     f"y = {MS}GemmFastGelu(x, w, b3)": f"m = MatMul(x, w) y = {MS}FastGelu(m, b3)",
     f"y = {MS}SwiGLU(x, k)": f"s = {MS}QuickGelu<alpha=1.0>(x) y = Mul(s, k)",
     f"y = {MS}BiasSoftmax<axis=2, is_inner_broadcast=0>(x, b)": "s = Add(x, b) y = Softmax(s)",
-    f"y = {MS}NhwcConv<strides=[1,2], pads=[1,0,0,1]>(image, kernels, b6)": (
-        f"f = {FIRST}(image) t = {FIRST}(kernels) c = Conv<strides=[1,2], pads=[1,0,0,1]>(f, t, b6) y = {LAST}(c)"
+    f"y = {MS}NhwcConv{WINDOW}(image, kernels, b6)": (
+        f"f = {FIRST}(image) t = {FIRST}(kernels) c = Conv{WINDOW}(f, t, b6) y = {LAST}(c)"
     ),
     f'{STACK} all = Concat<axis=3>(q5, k5, v5) y = {HEADS}(all, "", "", b3)': f"y = {HEADS}(x, k, v, b3)",
     f"{STACK} both = Concat<axis=3>(k5, v5) y = {HEADS}(x, both)": f"y = {HEADS}(x, k, v)",
     PACK % (*"xxxx", "x")
-    + f"a = {MS}PackedAttention<num_heads=2>(px, w, b3, atx, startsx, added) y = {MS}RestorePadding(a, atx)": (
+    + f"a = {MS}PackedAttention<num_heads=2>(px, w, b3, atx, startsx, added)"
+    + f"y = {MS}RestorePadding(a, atx)": (
         f'a = {MS}Attention<num_heads=2>(x, w, b3, counts, "", added) y = Mul(a, kept)'
     ),
     "".join(PACK % ((name,) * 5) for name in "xkv")
@@ -77,13 +83,15 @@ def test_it_equals_its_unfused_form(body):
     ("both_ways", "buckets"), [(1, [3, 3, 2, 2, 1, 0, 5, 6, 6, 7]), (0, [4, 4, 3, 2, 1, 0, 0, 0, 0, 0])]
 )
 def test_position_buckets_are_those_of_t5(both_ways, buckets):
-    body = f"y = {MS}RelativePositionBias<max_distance={8 if both_ways else 20}, is_bidirectional={both_ways}>(t, n, n)"
+    reach = 8 if both_ways else 20
+    body = f"y = {MS}RelativePositionBias<max_distance={reach}, is_bidirectional={both_ways}>(t, n, n)"
     y = result_of(body, t=np.arange(16, dtype=np.float32).reshape(8, 2), n=np.array([10]))
     assert y[0, :, 5].tolist() == [buckets, [8 + each for each in buckets]]
 
 
 def test_a_model_with_such_an_op_is_audited(run_audit):
-    graph = f"g (float[2, 3, 5, 8] x) => (float[2, 3, 5, 8] y) {{ y = {MS}GroupNorm<groups=2, activation=1>(x, g, b) }}"
+    body = f"y = {MS}GroupNorm<groups=2, activation=1>(x, g, b)"
+    graph = f"g (float[2, 3, 5, 8] x) => (float[2, 3, 5, 8] y) {{ {body} }}"
     report = run_audit(parse(graph, g=noise(8), b=noise(8)), {"x": noise(2, 3, 5, 8)})
     assert report.verdict == "safe"
 

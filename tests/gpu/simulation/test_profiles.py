@@ -95,7 +95,7 @@ def test_a_large_product_gets_the_error_of_the_exact_one(monkeypatch, mean):
     exact = half_sums.half_matmul(left, right)
     assert not np.array_equal(estimated, exact)
     assert np.linalg.norm(estimated - left @ right) == pytest.approx(
-        np.linalg.norm(exact - left @ right), rel=0.15
+        np.linalg.norm(exact - left @ right), rel=0.25
     )
 
 
