@@ -10,6 +10,8 @@ others, in plain ONNX Runtime. Times are processor time.
 import argparse
 import logging
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +20,7 @@ import numpy as np
 import onnx
 from onnxruntime.quantization import qdq_loss_debug
 
-from benchmarks.processes import HALFCHECK, Cost, measure
+from benchmarks.processes import HALFCHECK, measure
 from benchmarks.reference_candidates import CASES, SEEN, UNSEEN, Samples, dynamic, feeds_of, folded
 from halfcheck.gpu.providers.cpu import run_file
 from halfcheck.service.audit import Report
@@ -31,6 +33,12 @@ from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.models.formats import quantised_matmuls
 from halfcheck.service.audit.models.load import load_model
 from halfcheck.service.audit.thresholds import QUANTISED_MAY_USE
+
+_PEAK_MEMORY = """
+import resource, subprocess, sys
+assert subprocess.run(sys.argv[1:], capture_output=True).returncode in (0, 1), sys.argv
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def first_output(model: Path, sample: Path) -> np.ndarray:
@@ -52,10 +60,10 @@ def processor_seconds() -> float:
     return sum(os.times()[:4])
 
 
-def audited(model: Path, sample: Path, *more: str | Path) -> Cost:
-    """A failed gate is a result here."""
+def audited(model: Path, sample: Path, *more: str | Path) -> float:
+    """Its peak memory. A child of this process would count this one's as its own."""
     command = [HALFCHECK, "audit", model, "--inputs", sample, "--device", "none", *more]
-    return measure(["sh", "-c", '"$@"; [ $? -le 1 ]', "sh", *command])
+    return float(subprocess.check_output([sys.executable, "-c", _PEAK_MEMORY, *command]))
 
 
 def one_at_a_time(source: Path, scratch: Path) -> tuple[float, str]:
@@ -118,9 +126,8 @@ def lines(name: str, folder: Path, nncf: Path | None, scratch: Path) -> Iterator
     sample, fixed, saved = source.with_name(SEEN), scratch / "fixed.onnx", scratch / "report.json"
     asked = ("--reference", source, "--tolerance", str(case.tolerance), "--fixed", fixed, "--json", saved)
     before = processor_seconds()
-    cost = audited(candidate, sample, *asked)
+    memory = audited(candidate, sample, *asked)
     seconds = processor_seconds() - before
-    apart = sum(audited(model, sample).megabytes for model in (candidate, source))
     report = Report.model_validate_json(saved.read_text())
     assert report.reference is not None and report.fixed is not None
     quantised = sum(each.matmul_count for each in report.model.formats if each.schemes)
@@ -136,11 +143,12 @@ def lines(name: str, folder: Path, nncf: Path | None, scratch: Path) -> Iterator
             f"{report.fixed.quantised_matmul_count} of {quantised}",
             f"{report.fixed.error:.2g}",
             f"{unseen_error(fixed, source):.2g}" if fixed.exists() else "",
-            f"{seconds:.0f} s",
-            f"{cost.megabytes / apart:.2f}x |",
+            f"{seconds:.0f} s |",
         ]
     )
     if name == "dynamic":
+        apart = [audited(model, sample) for model in (candidate, source)]
+        yield f"Memory: {memory / sum(apart):.2f} of two audits, {memory / max(apart):.2f} of the larger"
         by_hand, worst = one_at_a_time(source, scratch)
         yield f"One at a time: {by_hand:.0f} s, {worst} first. Audit / that: {seconds / by_hand:.2f}"
     if name == "static":
@@ -156,8 +164,8 @@ def main() -> None:
     parser.add_argument("--nncf", type=Path, metavar="ENVIRONMENT")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
-    titles = "Case,Matched,Error,Verdict,First cause,Restored,Quantised,Fixed,Unseen,Time,Memory / apart"
-    print(f"| {titles.replace(',', ' | ')} |\n{'|---' * 11}|")
+    titles = "Case,Matched,Error,Verdict,First cause,Restored,Quantised,Fixed,Unseen,Time"
+    print(f"| {titles.replace(',', ' | ')} |\n{'|---' * 10}|")
     for name in arguments.cases:
         with tempfile.TemporaryDirectory() as scratch:
             for line in lines(name, arguments.folder, arguments.nncf, Path(scratch)):

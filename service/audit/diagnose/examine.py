@@ -17,6 +17,7 @@ from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.compare.comparison import Expectation, worst_of
 from halfcheck.service.audit.compare.ties import rankings_of
 from halfcheck.service.audit.diagnose.proofs import Scope, breaking_input
+from halfcheck.service.audit.diagnose.suspects import OVERFLOW_KINDS, UNDERFLOW_KINDS
 from halfcheck.service.audit.diagnose.trials import Fault, diagnose
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.inputs.scenario import Scenario
@@ -112,9 +113,8 @@ def with_variant(diagnosis: Diagnosis, variant: Scenario) -> Diagnosis:
         and not any(fault.harmful for fault in faults)
         and not expectation.compare(program).passed
     ):
-        own = _of_rounding(original, expectation, outputs)
-        measurement = own.measure(program, own_errors=True).measurement
-        faults = diagnose(original.converted, own, measurement, faults)
+        paired = run_paired(program, variant.feeds, own_errors=True)
+        faults = _rounding_faults(original, expectation, paired, faults)
     variants = Examination(
         (*known.expectations, expectation), faults, known.ranges.join(seen), rejected=known.rejected
     )
@@ -143,19 +143,26 @@ def _expect(original: Original, scenario: Scenario, outputs: Outputs, judge: met
     """`outputs` are the original's with nothing rounded, which are right unless it has a truth."""
     right = original.truth.run(scenario.feeds) if original.truth else outputs
     expectation = Expectation(scenario, right, judge, rankings_of(original.reference, scenario.feeds))
-    if original.truth or not scenario.is_derived:
+    if original.truth:
         expectation.record(original.reference, outputs)
     return expectation
 
 
-def _of_rounding(original: Original, expectation: Expectation, outputs: Outputs) -> Expectation:
-    """Where the original parts from its truth with nothing rounded, every trial would fail against that."""
-    if (
-        not original.truth
-        or expectation.compare(original.reference).tolerance_used <= thresholds.PLAN_MAY_USE
-    ):
-        return expectation
-    return Expectation(expectation.scenario, outputs, expectation.judge, expectation.rankings)
+def _rounding_faults(
+    original: Original, expectation: Expectation, paired: PairedRun, known: tuple[Fault, ...]
+) -> tuple[Fault, ...]:
+    """Where the original parts from its truth with nothing rounded, every trial would fail against that.
+
+    It is then held to itself, where only a lost range means anything: lost digits may even help.
+    """
+    unrounded, scenario = expectation.record(original.reference, paired.unrounded), expectation.scenario
+    if not original.truth or unrounded.tolerance_used <= thresholds.PLAN_MAY_USE:
+        return diagnose(original.converted, expectation, paired.measurement, known)
+    own = Expectation(scenario, paired.unrounded, expectation.judge, expectation.rankings)
+    own.record(original.converted.program, paired.rounded)
+    faults = diagnose(original.converted, own, paired.measurement, known)
+    of_range = (*OVERFLOW_KINDS, *UNDERFLOW_KINDS)
+    return tuple(fault for fault in faults if fault.scenario is not scenario or fault.first.kind in of_range)
 
 
 def _examine(
@@ -167,11 +174,9 @@ def _examine(
         expectation = _expect(original, sample, paired.unrounded, judge)
         _require_numbers(original, expectation)
         expectation.record(original.converted.program, paired.rounded)
-        own = _of_rounding(original, expectation, paired.unrounded)
-        own.record(original.converted.program, paired.rounded)
         total = Examination(
             (*total.expectations, expectation),
-            diagnose(original.converted, own, paired.measurement, total.faults),
+            _rounding_faults(original, expectation, paired, total.faults),
             total.ranges.join(_ranges(original, sample, paired.measurement)),
             total.measurement.join(paired.measurement),
         )

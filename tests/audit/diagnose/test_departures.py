@@ -124,6 +124,23 @@ def test_an_overflow_is_still_diagnosed_as_one(bench):
     assert (report.verdict, causes(report)) == ("repaired", [("activation_overflow", "square")])
 
 
+def test_an_overflow_is_found_beside_a_damaged_weight(bench):
+    body = "[fc] m = MatMul(x, w) [square] s = Mul(m, m) v = ReduceMean(s, last) r = Sqrt(v) y = Div(m, r)"
+    source = graph(body, w=normal(WIDTH, WIDTH), last=np.array([-1]))
+    report = bench.audit(
+        changed(in_fp16(source, op_block_list=[]), "w", lambda w: w.clip(-1, 1)), source, X * 50
+    )
+    assert causes(report) == [("clamped_weight", "fc"), ("activation_overflow", "square")]
+    assert report.verdict == "repaired"
+
+
+def test_a_shrunken_mask_is_no_damage(bench):
+    body = "t = ReduceMax(x, last) c = Less(x, t) f = Cast<to=1>(c) m = Mul(f, lowest) y = Softmax(m)"
+    source = graph(body, last=np.array([-1]), lowest=-3e38)
+    report = bench.audit(changed(source, "lowest", lambda _: -1e4), source, X)
+    assert (report.verdict, report.findings) == ("safe", [])
+
+
 def test_harmless_damage_is_a_warning(bench):
     source = graph(
         "[fc] m = MatMul(x, w) [gate] g = Mul(m, tiny) [sum] y = Add(x, g)", w=normal(WIDTH, WIDTH), tiny=1e-4

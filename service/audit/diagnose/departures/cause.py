@@ -15,3 +15,5 @@ class Cause:
     size: float = 0.0
     """The relative error that it gives its tensor, to choose among the causes of one region."""
     tensor: str | None = None
+    is_routine: bool = False
+    """Converters do this on purpose, as when they shrink a mask. It is reported only if it does harm."""

@@ -168,9 +168,9 @@ def _harmless_damage(
 ) -> Iterator[Departure]:
     """A damaged weight that these samples do not bring to the outputs is still a risk."""
     for region in regions:
-        if (size := own_error(region, own)) > expectation.judge.tolerance and (
-            cause := max(damaged_constants(region), key=lambda cause: cause.size, default=None)
-        ):
+        size = own_error(region, own)
+        causes = damaged_constants(region) if size > expectation.judge.tolerance else ()
+        if cause := max((c for c in causes if not c.is_routine), key=lambda c: c.size, default=None):
             yield Departure(region, cause, size, expectation.scenario)
 
 

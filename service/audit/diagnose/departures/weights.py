@@ -85,9 +85,7 @@ def _laid_like(given: Array, twin: ir.Value) -> Iterator[Array]:
 def _differs(given: Array, true: Array, half: Format) -> Array:
     with np.errstate(all="ignore"):
         close = np.abs(given - true) <= 2 * half.roundoff * np.abs(true)
-    # Any finite mask this low does the same.
-    masks = np.isfinite(given) & (np.maximum(given, true) <= thresholds.MASKED_BELOW) & (given.size == 1)
-    differs: Array = ~(close | masks | (given == true))
+    differs: Array = ~(close | (given == true))
     return differs
 
 
@@ -123,7 +121,8 @@ def _damage(node: ir.Node, value: ir.Value, given: Array, true: Array, half: For
         what, fate = "changed_weight", f"is changed{where}{by}: it has {number(stored)}"
     noun = "weight" if given.size > 1 else "constant"
     statement = f"Its {noun} '{value.name}' {fate}, where the reference has {number(meant)}."
-    yield Cause(what, node, statement, _REMEDIES[what], size, value.name)
+    is_mask = math.isfinite(stored) and max(ours.max(), theirs.max()) <= thresholds.MASKED_BELOW
+    yield Cause(what, node, statement, _REMEDIES[what], size, value.name, is_routine=is_mask)
 
 
 def _in_whole_rows(tiny: Array, true: Array, half: Format) -> bool:
