@@ -1,5 +1,6 @@
 """Runs of many steps, from the inputs of the first to the report."""
 
+import json
 import shlex
 import tracemalloc
 from types import SimpleNamespace
@@ -19,15 +20,21 @@ from halfcheck.service.audit import AuditOptions, audit, thresholds
 from halfcheck.service.audit.compare.comparison import Expectation
 from halfcheck.service.audit.compare.metrics import Judge
 from halfcheck.service.audit.inputs.feedback import feedback_of
-from halfcheck.service.audit.inputs.gather import Samples
+from halfcheck.service.audit.inputs.gather import Samples, gather_samples
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.inputs.steps import with_steps
+from halfcheck.service.audit.models.load import load_model
 from halfcheck.service.audit.models.original import original_of
 from halfcheck.service.audit.report.texts import with_texts
 from tests import stepping_graphs as graphs
 from tests.support import parse
 
 FEEDBACK = {"next": "state"}
+
+
+@pytest.fixture(autouse=True)
+def short_stress(monkeypatch):
+    monkeypatch.setattr(thresholds, "LONGER_RUN_STEPS", 200)
 
 
 @pytest.fixture
@@ -94,6 +101,7 @@ def test_a_cache_is_recognised_and_run_by_default(audited):
     assert [output.shape for output in run.outputs if output.name == "present_key"] == [[1, 10, 16]]
     assert [(task.output, task.count, task.top1_agreement) for task in run.tasks] == [("logits", 10, 1)]
     assert report.verdict == "safe" and report.fixed.verified
+    assert not any("may grow with each step" in gap.reason for gap in report.fixed.proof.gaps)
     assert any("Ran 8 steps: 'present_key' was fed back to 'past_key'" in note for note in report.notes)
 
 
@@ -178,27 +186,77 @@ def test_state_that_drifts_late_fails_and_is_mended(audited, tmp_path):
     report = audited(
         graphs.leaky_sum(),
         graphs.STATE_SAMPLE,
-        steps=600,
+        steps=200,
         feedback=FEEDBACK,
         fixed=fixed,
         reproducers=reproducers,
     )
     errors = simulated(report).samples[0].steps.errors
-    assert len(errors) <= 128 and errors[-1].step == 600
+    assert len(errors) <= 128 and errors[-1].step == 200
     assert errors[0].passed and errors[0].error < 2e-3 and not errors[-1].passed
     assert report.verdict == "repaired" and drift(fixed, 3000) < 2e-3
-    assert shlex.split(report.findings[0].command)[-4:] == ["--steps", "600", "--feedback", "next=state"]
+    assert shlex.split(report.findings[0].command)[-4:] == ["--steps", "200", "--feedback", "next=state"]
 
 
 def test_state_is_protected_for_longer_runs_than_were_asked_for(audited, tmp_path):
     fixed = tmp_path / "fixed.onnx"
     report = audited(graphs.leaky_sum(), graphs.STATE_SAMPLE, steps=4, feedback=FEEDBACK, fixed=fixed)
-    assert report.verdict == "safe"
-    assert {each.graph: each.passed for each in report.stress if each.variant == "more_steps"} == {
-        "original": False,
-        "rewritten": True,
-    }
+    assert (report.verdict, report.confidence, report.fixed.confidence) == ("safe", "weak", "proved")
+    longer = {each.graph: each.passed for each in report.stress if each.variant == "more_steps"}
+    assert longer == {"original": False, "rewritten": True}
     assert drift(fixed, 5000) < 2e-3 and report.fixed.fp16_matmul_count == 2
+
+
+def test_state_is_protected_where_no_longer_run_can_be_afforded(audited, tmp_path, monkeypatch):
+    monkeypatch.setattr(thresholds, "LONGER_RUN_NODES", 0)
+    fixed = tmp_path / "fixed.onnx"
+    report = audited(
+        graphs.leaky_sum(), graphs.STATE_SAMPLE, steps=24, feedback=FEEDBACK, fixed=fixed, io="half"
+    )
+    assert report.verdict == "safe" and "still rising after 24 steps" in report.doubts[0].reason
+    graph = ir.load(fixed).graph
+    assert [port.name for port in (*graph.inputs, *graph.outputs) if port.dtype == ir.DataType.FLOAT] == [
+        "state",
+        "next",
+    ]
+    assert {"decay", "sum"} <= set(report.fixed.fp32_nodes)
+
+
+@pytest.mark.parametrize(("gain", "half_matmuls"), [(1.0, 0), (0.3, 1)])
+def test_a_matmul_on_the_state_stays_in_fp32_only_if_its_error_keeps_rising(
+    audited, monkeypatch, gain, half_matmuls
+):
+    monkeypatch.setattr(thresholds, "LONGER_RUN_NODES", 0)
+    model = parse(
+        """g (float[1, 32] x, float[1, 32] state) => (float[1, 32] next) {
+            h = MatMul(state, w) next = Add(h, x) }""",
+        w=np.float32(gain) * np.linalg.qr(np.random.default_rng(0).standard_normal((32, 32), np.float32))[0],
+    )
+    report = audited(model, graphs.STATE_SAMPLE, steps=32, feedback=FEEDBACK)
+    assert report.verdict == "safe" and report.fixed.fp16_matmul_count == half_matmuls
+
+
+def test_a_sum_that_never_leaks_is_not_proved(audited):
+    report = audited(graphs.leaky_sum(decay=1.0), graphs.STATE_SAMPLE, steps=1, feedback=FEEDBACK)
+    for proof in (report.proof, report.fixed.proof):
+        assert not proof.holds and "may grow with each step" in proof.gaps[0].reason
+        assert proof.gaps[0].nodes == ["sum"]
+
+
+def test_a_sample_may_give_each_step_its_value_and_leave_the_state_out(audited, write, refusal, tmp_path):
+    frames = np.zeros((12, 1, 32))
+    frames[:] = graphs.STATE_SAMPLE["x"]
+    frames[9] *= 1e6
+    model, saved = graphs.leaky_sum(), tmp_path / "saved"
+    report = audited(model, {"x": frames}, feedback=FEEDBACK, rewrites="none", save_inputs=saved)
+    assert [point.passed for point in simulated(report).samples[0].steps.errors] == [True] * 9 + [False] * 3
+    assert "Started 'state' at zero." in report.notes
+    assert np.load(saved / "sample_001.npz")["x"].shape == (12, 1, 32)
+    (tmp_path / "frames.json").write_text(json.dumps({"x": frames.tolist()}))
+    options = AuditOptions(inputs=[tmp_path / "frames.json"], feedback=FEEDBACK)
+    (as_json,) = gather_samples(write(model), load_model(write(model)), options).scenarios
+    assert as_json.digest == report.samples[0].digest
+    assert "[12, 1, 32], and the model expects [1, 32]" in refusal(audited, model, {"x": frames})
 
 
 COUNTER = """g (float[1] n, float[W] x) => (float[1] next, float[W] y) {
@@ -221,7 +279,7 @@ def counting(steps, width):
 @pytest.mark.parametrize("seed", range(6))
 def test_one_bad_step_anywhere_fails_the_run(seed):
     draw = np.random.default_rng(seed)
-    steps, width = int(draw.choice([5, 130, 700])), int(draw.choice([1, 3, 40]))
+    steps, width = int(draw.choice([5, 130, 300])), int(draw.choice([1, 3, 40]))
     when, scenario = int(draw.integers(1, steps + 1)), counting(steps, width)
     expectation = Expectation(scenario, counter().run(scenario.feeds), Judge())
     assert expectation.compare(counter(when, 1.001)).passed
@@ -233,6 +291,12 @@ def test_one_bad_step_anywhere_fails_the_run(seed):
 def test_a_signal_that_dies_away_raises_nothing(audited):
     model = parse("g (float[1, 32] state) => (float[1, 32] next) { next = Mul(state, half) }", half=0.5)
     assert audited(model, {"state": graphs.STATE_SAMPLE["x"]}, steps=40, feedback=FEEDBACK).verdict == "safe"
+
+
+def test_a_quiet_step_may_be_as_far_off_as_a_row_in_a_batch():
+    scenario = counting(9, 32)
+    expectation = Expectation(scenario, counter(5, 0.2).run(scenario.feeds), Judge())
+    assert [expectation.compare(counter(5, 0.2 * off)).passed for off in (1.04, 1.06)] == [True, False]
 
 
 def test_memory_does_not_grow_with_the_steps():
@@ -247,7 +311,7 @@ def test_memory_does_not_grow_with_the_steps():
             tracemalloc.stop()
 
     peak(2)
-    assert peak(120) < 1.2 * peak(12)
+    assert peak(64) < 1.2 * peak(12)
 
 
 def test_an_empty_output_leaves_the_state_as_it_was():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from halfcheck.service.audit.errors import HalfcheckError, UnusableInputError
@@ -16,6 +17,7 @@ from halfcheck.service.audit.inputs.raw.preprocessor import Preprocessor
 from halfcheck.service.audit.inputs.raw.texts import BUILT_IN_TEXTS
 from halfcheck.service.audit.inputs.raw.tokens import token_batches
 from halfcheck.service.audit.inputs.scenario import Scenario
+from halfcheck.service.audit.inputs.streams import stream_feeds
 from halfcheck.service.audit.models.files import listing, reading, shown
 from halfcheck.service.audit.models.load import LoadedModel, model_files
 from halfcheck.service.audit.models.locate import model_names, opened
@@ -52,14 +54,16 @@ def gather_samples(path: Path, loaded: LoadedModel, options: AuditOptions) -> Sa
 
         given = Collector(feeder.ports, archives)
         given.add_given(options.inputs)
-        scenarios = _scenarios(given, feeder, preprocessor)
+        scenarios = _scenarios(given, feeder, preprocessor, options)
         if options.inputs and not scenarios:
             raise _no_sample(options.inputs, given, feeder)
         beside = Collector(feeder.ports, archives, lenient=True)
         if path.is_dir():
             _add_model_folder(beside, path, loaded, options)
             known = {scenario.digest for scenario in scenarios}
-            found = {each.digest: each for each in reversed(_scenarios(beside, feeder, preprocessor))}
+            found = {
+                each.digest: each for each in reversed(_scenarios(beside, feeder, preprocessor, options))
+            }
             if added := [each for digest, each in reversed(found.items()) if digest not in known]:
                 notes.append(f"Used the samples that lie with the model: {listing([s.name for s in added])}.")
                 scenarios += added
@@ -119,7 +123,9 @@ def _add_model_folder(collector: Collector, folder: Path, loaded: LoadedModel, o
         collector.add_folder(folder, leave=leave)
 
 
-def _scenarios(collected: Collector, feeder: Feeder, preprocessor: Preprocessor) -> list[Scenario]:
+def _scenarios(
+    collected: Collector, feeder: Feeder, preprocessor: Preprocessor, options: AuditOptions
+) -> list[Scenario]:
     samples = [(*unmarked(name, arrays), False) for name, arrays in collected.arrays]
     samples += [
         (name, "given", arrays, True)
@@ -127,8 +133,10 @@ def _scenarios(collected: Collector, feeder: Feeder, preprocessor: Preprocessor)
     ]
     scenarios = []
     for name, source, arrays, raw in samples:
+        feeds_of = partial(feeder.feeds, sample=name, notes=collected.notes, raw=raw)
         try:
-            scenarios.append(Scenario(name, feeder.feeds(arrays, name, collected.notes, raw=raw), source))
+            feeds = stream_feeds(feeds_of, arrays, name, feeder.model, options.feedback, collected.notes)
+            scenarios.append(Scenario(name, feeds, source))
         except UnusableInputError as refusal:
             if not collected.lenient:
                 raise

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from halfcheck.gpu.interpreter.steps import with_series
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
 from halfcheck.service.audit.inputs.files.readers import Arrays
 from halfcheck.service.audit.inputs.scenario import Scenario, Source
@@ -50,7 +51,9 @@ def unmarked(name: str, arrays: Arrays) -> tuple[str, Source, Arrays]:
 
 def _write(scenario: Scenario, file: Path) -> None:
     sequences = {name: value for name, value in scenario.feeds.items() if isinstance(value, list)}
-    arrays: dict[str, Any] = {name: value for name, value in scenario.feeds.items() if name not in sequences}
+    arrays: dict[str, Any] = {
+        name: value for name, value in with_series(scenario.feeds).items() if name not in sequences
+    }
     for name, items in sequences.items():
         arrays |= {f"{_MARK}{name}.{index}": item for index, item in enumerate(items)}
     lengths = {name: len(items) for name, items in sequences.items()}
