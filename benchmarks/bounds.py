@@ -205,6 +205,13 @@ def model_row(folder: Path) -> Iterator[str]:
     yield from (f"{check.tensors:,}", f"{check.bounded:,}", "; ".join(check.escapes[:3]) or "0")
 
 
+def real_models(folders: Sequence[Path]) -> None:
+    print("| Model | Load and run | Bounds | Proved in plain fp16 | Tensors seen | With a bound | Outside |")
+    print("|---" * 7 + "|")
+    for folder in folders:
+        print(f"| {' | '.join(model_row(folder))} |", flush=True)
+
+
 def _one_thread() -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -218,11 +225,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.folder is None:
         node_cases()
-        return
-    print("| Model | Load and run | Bounds | Proved in plain fp16 | Tensors seen | With a bound | Outside |")
-    print("|---" * 7 + "|")
-    for name in arguments.names:
-        print(f"| {' | '.join(model_row(arguments.folder / name))} |", flush=True)
+    else:
+        real_models([arguments.folder / name for name in arguments.names])
 
 
 if __name__ == "__main__":

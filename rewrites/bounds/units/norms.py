@@ -136,7 +136,9 @@ def _after_scaling(step: Step, floor: Floor) -> float:
     if not floor.axes or peak_axes(scope, chosen, x) != floor.axes:
         return 0.0
     # Otherwise the scale is the peak itself, and one entry of the row is 1 or -1.
-    return min([max(floor.factor - floor.slack, 0), *(scope.suppose(divisor, case).least for case in cases)])
+    return min(
+        [max(floor.factor - max(floor.slack, 0), 0), *(scope.suppose(divisor, case).least for case in cases)]
+    )
 
 
 def reduced_axes(scope: Scope, node: ir.Node) -> tuple[int, ...] | None:

@@ -32,6 +32,9 @@ MASKS = [
     "m = Mul(s, NUMBER)",
     "t = Sub(one, padding); u = Mul(t, HUGE); m = Add(s, u)",
     "m = Where(causal, s, HUGE)",
+    "m = Where(causal, HUGE, s)",
+    "e = Shape(s); t = Expand(HUGE, e); u = Trilu(t, axis1); m = Add(s, u)",
+    "e = Shape(s); t = Expand(HUGE, e); u = Trilu(t, axis0); m = Add(s, u)",
     "t = Where(causal, zero, HUGE); m = Add(s, t)",
     "t = Cast<to=9>(padding); w = And(t, causal); u = Where(w, zero, HUGE); m = Add(s, u)",
 ]
@@ -85,6 +88,28 @@ FAMILIES = [
         "h = Neg(HUGE); Y = Clip(A, NUMBER, h)",
         "w = Unsqueeze(mask, last); h = Shape(A); e = Expand(w, h); p = Mul(A, e); t = ReduceSum(p, at1)\n"
         "n = ReduceSum(e, at1); d = Clip(n, EPSILON); m = Div(t, d); Y = Add(m, B)",
+    ],
+    # Nearly the units that the bounds know, and other ways to write them.
+    [
+        "s = Mul(B, B); m = ReduceMean(s, last); e = Add(m, EPSILON); r = Sqrt(e); Y = Div(A, r)",
+        "s = Mul(A, A); m = ReduceMean(s, at1); e = Add(m, EPSILON); r = Sqrt(e); Y = Div(A, r)",
+        "s = Mul(A, A); m = ReduceMean(s, last); e = Sub(m, EPSILON); r = Sqrt(e); Y = Div(A, r)",
+        "s = Mul(A, A); m = ReduceMin(s, last); e = Add(m, EPSILON); r = Sqrt(e); Y = Div(A, r)",
+        "s = Mul(A, A); m = ReduceSum(s, last); e = Add(m, EPSILON); Y = Div(A, e)",
+        "n = ReduceL2<keepdims=0>(A, last); c = Clip(n, EPSILON); u = Unsqueeze(c, last); Y = Div(A, u)",
+        "n = ReduceL2(A, last); c = Clip(n, EPSILON, NUMBER); h = Shape(A); e = Expand(c, h); Y = Div(A, e)",
+        "n = ReduceL1(A, last); c = Add(n, EPSILON); Y = Div(A, c)",
+        "g = Gather<axis=2>(A, at2); s = Mul(g, g); m = ReduceMean(s, last); e = Add(m, EPSILON)\n"
+        "r = Sqrt(e); d = Div(g, r); Y = Mul(d, VECTOR)",
+        "w = Unsqueeze(mask, last); p = Mul(A, w); t = ReduceSum(p, last); n = ReduceSum(w, last)\n"
+        "d = Max(n, EPSILON); m = Div(t, d); Y = Add(m, B)",
+        "m = ReduceMax(A, at1); d = Sub(A, m); e = Exp(d); s = ReduceSum(e, last); Y = Div(e, s)",
+        "c = Greater(B, one); l = Log(A); Y = Where(c, l, A)",
+        "a = Slice(A, at0, at2, last); Y = Concat<axis=-1>(a, a, a, a)",
+        "a = Slice(A, at0, at2, last); r = Concat<axis=0>(at1, at1, at2); t = Tile(a, r); Y = Tile(t, r)",
+        "n = Neg(length); c = Concat<axis=1>(B, A); e = Mul(length, at8); Y = Slice(c, n, e, at1)",
+        "v, i = TopK(A, at8); f = Cast<to=1>(i); Y = Mul(v, f)",
+        "d = Sub(places, row); f = Cast<to=1>(d); Y = MatMul(f, A)",
     ],
     [
         "a, b = Split<axis=-1, num_outputs=2>(A); Y = Concat<axis=-1>(b, a)",
