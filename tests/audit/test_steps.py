@@ -12,14 +12,16 @@ import pytest
 from halfcheck.gpu.formats import FP16
 from halfcheck.gpu.interpreter.recording import steps_in
 from halfcheck.gpu.interpreter.schedule import Schedule
-from halfcheck.gpu.interpreter.steps import SteppedFeeds, Stepping
+from halfcheck.gpu.interpreter.steps import SteppedFeeds, Stepping, steps_of
 from halfcheck.gpu.providers.cpu import run_file
 from halfcheck.gpu.runtime import cpu_session
 from halfcheck.gpu.simulation.program import Program
+from halfcheck.rewrites.bounds import Domain, InputKind, InputRange
 from halfcheck.service.audit import AuditOptions, audit, thresholds
 from halfcheck.service.audit.compare.comparison import Expectation
 from halfcheck.service.audit.compare.metrics import Judge
-from halfcheck.service.audit.inputs.feedback import feedback_of
+from halfcheck.service.audit.diagnose.fed_back import describe_over_steps
+from halfcheck.service.audit.inputs.feedback import feedback_of, stepping_for
 from halfcheck.service.audit.inputs.gather import Samples, gather_samples
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.inputs.steps import with_steps
@@ -118,6 +120,59 @@ def test_caches_are_paired_by_name(output, name):
     model = parse("g (float[1] a, float[1] past_9) => (float[1] b) { b = Add(a, past_9) }")
     model.graph.inputs[0].name, model.graph.outputs[0].name = name, output
     assert feedback_of(model, {}) == {output: name}
+
+
+def test_the_later_inputs_of_a_decoder_beside_its_encoder():
+    model = parse(
+        """g (int64[B, E] input_ids, int64[B, E] attention_mask, int64[B, S] decoder_input_ids,
+            float[B, 1, S, T] decoder_attention_mask, int64[S] cache_position, int32 past_sequence_length,
+            float[B, P, 4] past_0) => (float[B, S, 9] logits, float[B, T, 4] present_0) {
+            logits = Add(decoder_attention_mask, past_0) present_0 = Identity(past_0) }"""
+    )
+    first = {
+        **dict.fromkeys(["input_ids", "attention_mask"], np.ones((1, 5), int)),
+        "decoder_input_ids": np.array([[7, 8]]),
+        "decoder_attention_mask": np.float32([[[[0, -1e4], [-1e4, 0]]]]),
+        "cache_position": np.array([0, 1]),
+        "past_sequence_length": np.array(0, np.int32),
+        "past_0": np.zeros((1, 0, 4), np.float32),
+    }
+    seen = []
+
+    def run(inputs):
+        seen.append({name: value.tolist() for name, value in inputs.items()})
+        return {"logits": np.eye(9)[None, [len(seen)]], "present_0": np.full((1, 1, 4), len(seen))}
+
+    list(steps_of(run, SteppedFeeds(first, stepping_for(model, first, feedback_of(model, {}), 3))))
+    assert seen[2] == seen[0] | {
+        "decoder_input_ids": [[2]],
+        "decoder_attention_mask": [[[[-1e4, 0, 0, 0]]]],
+        "cache_position": [3],
+        "past_sequence_length": 3,
+        "past_0": [[[2] * 4]],
+    }
+
+
+def test_near_equal_scores_may_swap_places_in_any_step(audited):
+    model = parse(
+        """g (float[1, 8] x, float[1] n) => (int64[1, 4] best, float[1] next) {
+            next = Add(n, one)
+            scores, best = TopK(x, k) }""",
+        one=1.0,
+        k=np.array([4]),
+    )
+    frames = np.tile(np.float32([8, 7, 6, 5, 4, 3, 2, 1]), (12, 1, 1))
+    frames[5, 0, 2] = 7.0001
+    run = simulated(audited(model, {"x": frames}, feedback={"next": "n"}, rewrites="none"))
+    assert run.passed and run.outputs[0].reordered == 2
+
+
+def test_many_ranges_of_a_cache_are_stated_in_one_phrase():
+    inputs = {f"past_{n}": InputRange(InputKind.FLOATS, -(2**n), 2**n) for n in range(1, 5)}
+    domain = Domain({"x": InputRange(InputKind.FLOATS, 0, 1), **inputs})
+    assert describe_over_steps(domain, {f"present_{name}": name for name in inputs}) == (
+        "x from 0 to 1; past_1 and 3 more fed-back inputs each up to its own size, from 2 to 16"
+    )
 
 
 def test_an_overflow_that_only_a_later_token_causes_is_found_and_mended(audited):

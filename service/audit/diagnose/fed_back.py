@@ -14,11 +14,15 @@ from halfcheck.rewrites.structure import walk
 from halfcheck.rewrites.structure.state import carried_state
 from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.compare.comparison import Comparison, Expectation, compare_all
+from halfcheck.service.audit.inputs.domain import describe_domain
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.report.confidence import Doubt
+from halfcheck.service.audit.report.figures import number
 from halfcheck.service.audit.report.steps import StepsResult
 
 Feedback = Mapping[str, str]
+
+_RANGES_SPELT_OUT = 2
 
 
 def closed_domain(
@@ -50,6 +54,23 @@ def closed_domain(
             room = thresholds.STATE_WIDENING if name in carried else 1
             ranges[name] = _widened(ranges[name], least * room, most * room)
     return domain
+
+
+def describe_over_steps(domain: Domain, feedback: Feedback) -> str:
+    """Each layer's cache has a range of its own, and all of them together get one phrase."""
+    states = {
+        n: each
+        for n, each in domain.inputs.items()
+        if n in feedback.values() and each.kind == InputKind.FLOATS
+    }
+    if len({(each.low, each.high) for each in states.values()}) <= _RANGES_SPELT_OUT:
+        return describe_domain(domain)
+    others = replace(domain, inputs={n: each for n, each in domain.inputs.items() if n not in states})
+    reaches = [max(-each.low, each.high) for each in states.values()]
+    return (
+        f"{describe_domain(others)}; {next(iter(states))} and {len(states) - 1} more fed-back inputs "
+        f"each up to its own size, from {number(min(reaches))} to {number(max(reaches))}"
+    )
 
 
 def with_state_gaps(analysis: Analysis, model: ir.Model, domain: Domain, feedback: Feedback) -> Analysis:

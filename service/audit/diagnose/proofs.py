@@ -17,8 +17,12 @@ from halfcheck.rewrites.bounds import Analysis, Domain, analyse
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit import thresholds
-from halfcheck.service.audit.diagnose.fed_back import Feedback, closed_domain, with_state_gaps
-from halfcheck.service.audit.inputs.domain import describe_domain
+from halfcheck.service.audit.diagnose.fed_back import (
+    Feedback,
+    closed_domain,
+    describe_over_steps,
+    with_state_gaps,
+)
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.inputs.search import search
 from halfcheck.service.audit.models.naming import UserNames
@@ -64,9 +68,9 @@ def proof_of(analysis: Analysis, scope: Scope, names: UserNames) -> Proof:
         )
         for (op_type, _), group in alike.items()
     ]
+    domain = describe_over_steps(scope.domain, scope.feedback)
     statement = (
-        f"It cannot overflow for any input in this domain: {describe_domain(scope.domain)}. "
-        "Rounding error is measured, not proved."
+        f"It cannot overflow for any input in this domain: {domain}. Rounding error is measured, not proved."
     )
     if gaps:
         share = math.floor(analysis.share_proved * 100)

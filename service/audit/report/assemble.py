@@ -12,11 +12,10 @@ from halfcheck.service.audit.diagnose.departures import section
 from halfcheck.service.audit.diagnose.departures.divergence import Divergence
 from halfcheck.service.audit.diagnose.diagrams import with_diagrams
 from halfcheck.service.audit.diagnose.examine import Diagnosis
-from halfcheck.service.audit.diagnose.fed_back import doubts_of_state
+from halfcheck.service.audit.diagnose.fed_back import describe_over_steps, doubts_of_state
 from halfcheck.service.audit.diagnose.findings import in_order, output_findings
 from halfcheck.service.audit.diagnose.proofs import proof_of
 from halfcheck.service.audit.diagnose.wording import describe
-from halfcheck.service.audit.inputs.domain import describe_domain
 from halfcheck.service.audit.inputs.gather import Samples
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.models.load import LoadedModel
@@ -123,7 +122,7 @@ def assemble(
         confidence=verdict.confidence(doubts, proof),
         doubts=doubts,
         proof=proof,
-        domain=describe_domain(scope.domain).split("; "),
+        domain=describe_over_steps(scope.domain, scope.feedback).split("; "),
         self_compared=self_compared,
         precision=options.precision,
         tolerance=options.tolerance,
