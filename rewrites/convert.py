@@ -122,6 +122,9 @@ class _Conversion:
 
     def _convert_node(self, node: ir.Node) -> None:
         inputs_allow, outputs_allow = self._half_slots(node)
+        if node.op_type == "MeanVarianceNormalization" and "axes" not in node.attributes:
+            # The checker cannot expand its definition with the default left out.
+            node.attributes["axes"] = ir.AttrInt64s("axes", [0, 2, 3])
 
         def slot_type(allow: Sequence[bool], position: int) -> ir.DataType:
             return self._half if allow and allow[min(position, len(allow) - 1)] else FLOAT

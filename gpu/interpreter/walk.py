@@ -4,7 +4,7 @@ A value is a tuple with one entry per side, so that an fp32 and a half run can a
 The first side steers the control flow.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -12,9 +12,10 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import carried
+from halfcheck.gpu.interpreter.checkpoints import Checkpoints
 from halfcheck.gpu.interpreter.kernels import Kernel
 from halfcheck.gpu.interpreter.recording import recorded
-from halfcheck.gpu.interpreter.schedule import Schedule
+from halfcheck.gpu.interpreter.schedule import Schedule, Step
 from halfcheck.gpu.interpreter.steps import SteppedFeeds, Values, each_step, stepped_like
 from halfcheck.gpu.runtime import RunError
 
@@ -39,16 +40,34 @@ def run(schedule: Schedule, machine: Machine, feeds: Mapping[str, Any], sides: i
     return recorded(feeds, each_step(partial(_one_step, schedule, machine), first, sides), sides)
 
 
-def _one_step(schedule: Schedule, machine: Machine, feeds: list[Values]) -> list[Values]:
+def resume(
+    schedule: Schedule,
+    machine: Machine,
+    feeds: Mapping[str, Any],
+    checkpoints: Checkpoints,
+    changed: Collection[str],
+) -> Values:
+    """One step, for a machine that differs from the one of the `checkpoints` only at the `changed` nodes."""
     graph = schedule.model.graph
+    steps = schedule.steps[graph]
+    first = next(
+        (i for i, step in enumerate(steps) if step.node.name in changed or not step.kernel), len(steps)
+    )
+    start, live = checkpoints.latest(first)
+    walk = _Walk(schedule, machine, 1)
+    walk.feed([{name: carried(value) for name, value in feeds.items()}])
+    walk.values.update(live)
+    walk.execute(steps[start:first])
+    checkpoints.keep(first, walk.values)
+    walk.execute(steps[first:])
+    return walk.outputs()[0]
+
+
+def _one_step(schedule: Schedule, machine: Machine, feeds: list[Values]) -> list[Values]:
     walk = _Walk(schedule, machine, len(feeds))
-    for value in graph.inputs:
-        if value.name in feeds[0] or value.const_value is None:
-            walk.values[value] = tuple(side.get(value.name or "") for side in feeds)
-    with np.errstate(all="ignore"):
-        results = walk.graph(graph, ())
-    names = [value.name or "" for value in graph.outputs]
-    return [dict(zip(names, (result[side] for result in results), strict=True)) for side in range(len(feeds))]
+    walk.feed(feeds)
+    walk.execute(schedule.steps[schedule.model.graph])
+    return walk.outputs()
 
 
 class _KeepingConstants:
@@ -81,10 +100,24 @@ class _Walk:
         self._machine = machine
         self._sides = sides
 
+    def feed(self, feeds: list[Values]) -> None:
+        for value in self._schedule.model.graph.inputs:
+            if value.name in feeds[0] or value.const_value is None:
+                self.values[value] = tuple(side.get(value.name or "") for side in feeds)
+
+    def outputs(self) -> list[Values]:
+        results = {value.name or "": self._read(value, None) for value in self._schedule.model.graph.outputs}
+        return [{name: sides[side] for name, sides in results.items()} for side in range(self._sides)]
+
     def graph(self, graph: ir.Graph, arguments: Sequence[Any]) -> list[Sides]:
+        self.values.update(zip(graph.inputs, arguments, strict=False))
+        self.execute(self._schedule.steps[graph])
+        return [self._read(value, None) for value in graph.outputs]
+
+    @np.errstate(all="ignore")
+    def execute(self, steps: Sequence[Step]) -> None:
         values = self.values
-        values.update(zip(graph.inputs, arguments, strict=False))
-        for step in self._schedule.steps[graph]:
+        for step in steps:
             node = step.node
             inputs = [None if value is None else self._read(value, node) for value in node.inputs]
             outputs = (
@@ -93,7 +126,6 @@ class _Walk:
             values.update(zip(node.outputs, outputs, strict=False))
             for value in step.last_uses:
                 values.pop(value, None)
-        return [self._read(value, None) for value in graph.outputs]
 
     def _read(self, value: ir.Value, reader: ir.Node | None) -> Sides:
         return self.values.get(value) or self._machine.load(value, reader)

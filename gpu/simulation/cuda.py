@@ -4,6 +4,7 @@ All of it is read from ONNX Runtime's source. None of it has been compared with 
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from math import prod
 
@@ -69,6 +70,13 @@ def departures(model: ir.Model) -> Departures:
         unrounded_in(fusions.matches),
         half_sums={node for node in kernels if node.op_type in _SUMS},
         half_epsilons={node for node in kernels if node.op_type.endswith("Normalization")},
+    )
+
+
+def departures_without_tf32(model: ir.Model) -> Departures:
+    found = departures(model)
+    return replace(
+        found, kernels={node: kernel for node, kernel in found.kernels.items() if not uses_tf32(node)}
     )
 
 

@@ -10,8 +10,10 @@ import onnx_ir as ir
 
 from halfcheck.gpu.formats import FP16, Format, carried
 from halfcheck.gpu.interpreter import walk
+from halfcheck.gpu.interpreter.checkpoints import Checkpoints
 from halfcheck.gpu.interpreter.kernels import Kernel
 from halfcheck.gpu.interpreter.schedule import Schedule
+from halfcheck.gpu.interpreter.steps import stepping_of
 from halfcheck.gpu.interpreter.walk import Sides
 from halfcheck.gpu.runtime import RunError
 from halfcheck.gpu.simulation.arithmetic import IDEAL, Arithmetic, Departures
@@ -62,9 +64,14 @@ class Program:
         """Half-precision outputs come as float32."""
         return walk.run(self.schedule, _Machine(self, observer), self._stored(feeds))[0]
 
-    def attempt(self, feeds: Feeds) -> Outputs | RunError:
-        """A run whose failure is a result: rounding can push an index out of range or break a shape."""
+    def attempt(self, feeds: Feeds, checkpoints: Checkpoints | None = None) -> Outputs | RunError:
+        """A run whose failure is a result: rounding can push an index out of range or break a shape.
+
+        With `checkpoints`, a partly rounded program starts near its first rounded node.
+        """
         try:
+            if checkpoints and self.only and not stepping_of(feeds):
+                return walk.resume(self.schedule, _Machine(self, None), feeds, checkpoints, self.only.nodes)
             return self.run(feeds)
         except RunError as error:
             return error

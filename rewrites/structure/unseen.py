@@ -16,7 +16,7 @@ def large_integers(model: ir.Model, bound: Peak, exact_up_to: int) -> list[list[
     counted = counted_nodes(model)
 
     def onward(node: ir.Node) -> list[ir.Node]:
-        large = node in counted and not node.outputs[0].is_graph_output()
+        large = node in counted and (node.op_type == "Cast" or bound(node.outputs[0]) > 1)
         return [r for r in walk.readers(node) if r.op_type not in walk.HEAVY_OPS] if large else []
 
     chains = []
@@ -101,3 +101,14 @@ def summed_masks(model: ir.Model, largest: float) -> list[list[ir.Node]]:
                     walk.reach([node], lambda n: (f for f in walk.feeders(n) if masked.get(f.outputs[0])))
                 )
     return chains
+
+
+def long_transposed_convolutions(model: ir.Model, exact_up_to: int) -> list[ir.Node]:
+    """Those whose output may have more positions along an axis than half precision can count."""
+
+    def may_be_long(shape: ir.Shape | None) -> bool:
+        return shape is None or any(not isinstance(size, int) or size > exact_up_to for size in shape[2:])
+
+    return [
+        n for n in model.graph.all_nodes() if n.op_type == "ConvTranspose" and may_be_long(n.outputs[0].shape)
+    ]

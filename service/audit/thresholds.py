@@ -44,7 +44,7 @@ PROOF_HEADROOM, HALF_SUM_PROOF_HEADROOM = 2.0, 4.0
 
 # Stress variants and the search for a breaking input
 
-LOUD_FACTOR, DIM_FACTOR, QUIET_FACTOR = 2, 0.25, 0.0625
+LOUD_FACTOR, DIM_FACTOR, QUIET_FACTOR = 2, 0.25, 0.25
 """A louder recording, a photograph at dusk, and speech from across a room."""
 MUCH_LONGER, LONGER = (4.0, 128), (1.25, 64)
 """A factor and a least length. The second is for a model that rejects the first."""
@@ -65,6 +65,8 @@ ONE_BY_ONE_NODES, ONE_BY_ONE_FLOPS = 3000, 10**9
 """The repeats of a fault are tried singly while all those runs together take about a tenth of a second."""
 FIRST_STRETCHES, RANKING_RUNS_PER_HALVING = 4, 3.0
 """Ranking starts from quarters, with runs enough to follow one source to a node, or several part way."""
+RANKING_FLOPS, FEWEST_RANKING_RUNS = 3 * 10**11, 14
+"""A costly model gets only as many runs as fit in this much arithmetic, but no fewer than these."""
 LEAST_SHARE_TO_HALVE = 0.1
 """A stretch with less of the error is not looked into."""
 DEVICE_BLAME_STEPS = (0.1, 1e-2, 3e-3, 1e-3, 0.0)
@@ -80,13 +82,19 @@ SOUND_SITE_ROUNDOFFS = 4
 """A rewritten site may be a few roundings off."""
 INEXACT_RULES_MAY_USE = 0.1
 """Of the tolerance, in fp32. Beyond it they change what the model computes."""
-PLAN_MAY_USE = 0.5
-"""Of the tolerance. Inputs that the plan never saw need the rest."""
+SAMPLES_MAY_USE, VARIANTS_MAY_USE = 0.5, 0.75
+"""Of the tolerance. Inputs that the plan never saw need the rest. A variant is one of the harder already."""
 MATMULS_SPARED_UP_TO = 0.8
-"""Of the tolerance. For a little more margin than this, no MatMul leaves half precision."""
+"""Of the tolerance, on the samples. No MatMul leaves half precision for margin below this."""
 MOST_GAIN_PER_ROUND = 0.9
 """Of all that is on offer. The last tenth costs most, and is measured again before it is bought."""
-ACCURACY_ROUNDS, PRUNING_TRIES, PROOF_ROUNDS, RULE_ROUNDS = 5, 4, 3, 2
+WORTH_A_ROUND, STILL_EXPLAINED = 0.25, 0.4
+"""Of the squared error: what offers must remove to be tried, and must cover to spare a new ranking."""
+NEGLIGIBLE_COST = 0.02
+"""Of a model's time. No run is spent on dropping a remedy that costs less."""
+GROSS_FAILURE = 4.0
+"""This many tolerances off is more than the luck of rounding."""
+ACCURACY_ROUNDS, PRUNING_TRIES, PROOF_ROUNDS, RULE_ROUNDS = 8, 3, 3, 2
 """Each of these loops seldom gains anything after this many turns."""
 CHUNK_LENGTHS = (128, 32, 8)
 """A long sum is split ever finer. Each step halves its error, and takes four times the memory."""

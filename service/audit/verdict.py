@@ -61,7 +61,10 @@ def doubts_of_evidence(
 
 def doubts_of_runs(runs: Sequence[Run], stress: Sequence[StressResult], remedy: str) -> Iterator[Doubt]:
     """Of one graph. `remedy` says what to do about a variant that fails."""
-    failed = [result for result in stress if result.passed is False]
+    failed = [result for result in stress if result.passed is False and not result.tf32_at_fault]
+    if by_tf32 := [result.description for result in stress if result.tf32_at_fault]:
+        reason = f"With CUDA's default of TF32, it is predicted to fail: {'; '.join(by_tf32)}."
+        yield Doubt(reason=reason, remedy="Set the provider option use_tf32=0.")
     if ordinary := [result.description for result in failed if result.variant != "adversarial"]:
         yield Doubt(reason=f"It fails on inputs that real use brings: {'; '.join(ordinary)}.", remedy=remedy)
     if adversarial := [result.description for result in failed if result.variant == "adversarial"]:

@@ -99,8 +99,11 @@ def test_a_stream_that_can_be_proved_scales_only_the_writers_whose_bounds_need_i
 
 def test_all_writers_of_a_stream_that_cannot_be_proved_share_one_scale(run_audit):
     case = CASES["residual_stream"]
-    unbounded = replace(case, graph=case.graph.replace("MatMul(n0, wu0)", "MatMul(h0, wu0)"))
-    report = run_audit(unbounded.model(), case.feeds, ranges={"h0": (-1e30, 1e30)})
+    # The norm's result can reach the pole of the tangent, though no sample's does.
+    graph = case.graph.replace("[up0] u0 = MatMul(n0,", "s = Mul(n0, third) t = Tan(s) [up0] u0 = MatMul(t,")
+    report = run_audit(
+        replace(case, graph=graph, constants=case.constants | {"third": 0.33}).model(), case.feeds
+    )
     (rescale,) = [r for r in report.rewrites if r.rule == "rescale"]
     assert rescale.nodes == ["down0", "down1"]
 

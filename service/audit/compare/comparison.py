@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
+from halfcheck.gpu.interpreter.checkpoints import Checkpoints
+from halfcheck.gpu.interpreter.cores import side_by_side
 from halfcheck.gpu.interpreter.schedule import Schedule
 from halfcheck.gpu.interpreter.steps import stepping_of
 from halfcheck.gpu.measure.paired import Measurement, run_paired
@@ -58,9 +60,9 @@ class Expectation:
         # A result goes when its graph does, so that the candidates of a search are not kept alive.
         self._results: WeakKeyDictionary[Schedule, dict[object, Comparison]] = WeakKeyDictionary()
 
-    def compare(self, program: Program) -> Comparison:
+    def compare(self, program: Program, checkpoints: Checkpoints | None = None) -> Comparison:
         known = self._results.get(program.schedule, {}).get((program.arithmetic, program.only))
-        return known or self.record(program, program.attempt(self.scenario.feeds))
+        return known or self.record(program, program.attempt(self.scenario.feeds, checkpoints))
 
     def compare_outputs(self, outputs: Outputs | Exception, *, detailed: bool = True) -> Comparison:
         tallies = (
@@ -93,7 +95,7 @@ def worst_of(programs: Iterable[Program], expectation: Expectation) -> Compariso
 
 
 def compare_all(program: Program, expectations: Iterable[Expectation]) -> list[Comparison]:
-    return [expectation.compare(program) for expectation in expectations]
+    return side_by_side(lambda expectation: expectation.compare(program), expectations)
 
 
 def worst_outputs(comparisons: Sequence[Comparison]) -> list[OutputMetrics]:

@@ -1,7 +1,9 @@
 """The original on everything but the simulation: the targets, and plain ONNX Runtime."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from halfcheck.gpu.simulation.devices import ARITHMETICS
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit import verdict
 from halfcheck.service.audit.compare.comparison import Comparison, compare_all
@@ -11,9 +13,11 @@ from halfcheck.service.audit.devices.runs import run_on_devices, run_records
 from halfcheck.service.audit.devices.runtime import RuntimeRun, run_original, runtime_findings, runtime_record
 from halfcheck.service.audit.devices.selection import Targets
 from halfcheck.service.audit.devices.target import DeviceRun
+from halfcheck.service.audit.diagnose.coverage import NOT_JUDGED, at_nodes
 from halfcheck.service.audit.diagnose.examine import Diagnosis
 from halfcheck.service.audit.models.conversion import Converted
 from halfcheck.service.audit.models.load import LoadedModel
+from halfcheck.service.audit.models.original import Original
 from halfcheck.service.audit.report import tables
 from halfcheck.service.audit.report.base import GraphName
 from halfcheck.service.audit.report.findings import Finding
@@ -49,6 +53,7 @@ def try_original(loaded: LoadedModel, diagnosis: Diagnosis, targets: Targets) ->
     findings = [
         *faults,
         *runtime_findings(runtime, loaded, original, explained=bool(faults) or not holds),
+        *_unmodelled(targets, original),
         *integer_findings(targets, converted.model),
     ]
     return Trial(
@@ -58,6 +63,20 @@ def try_original(loaded: LoadedModel, diagnosis: Diagnosis, targets: Targets) ->
         verdict.deciding_runs(runs, runs_in_fp32=not original.refused_nodes()),
         findings,
     )
+
+
+def _unmodelled(targets: Targets, original: Original) -> Iterator[Finding]:
+    program = original.converted.program
+    for target in (target for target in targets.required if target.evidence == "predicted"):
+        name, unmodelled = (
+            target.provider.name,
+            program.on(ARITHMETICS[target.provider.name]).departures.unmodelled,
+        )
+        if nodes := [node for node in program.model.graph.all_nodes() if node in unmodelled]:
+            message = f"How {target.provider.title} computes it is not modelled, so it was not judged there."
+            yield at_nodes(
+                nodes, original.names, NOT_JUDGED, message, f"Run the device with `--device {name}`."
+            )
 
 
 def all_runs(

@@ -1,15 +1,19 @@
 """Warnings on what an audit could not judge. Each makes its result weak."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
+from halfcheck.gpu.interpreter.attention import ATTENTION_OPS, score_peaks
 from halfcheck.gpu.simulation.rounding import format_of
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit.compare.metrics import as_array
 from halfcheck.service.audit.diagnose.examine import Diagnosis
 from halfcheck.service.audit.models.naming import UserNames
+from halfcheck.service.audit.report.figures import number
 from halfcheck.service.audit.report.findings import Finding
 
 NOT_JUDGED = "not_judged"
@@ -36,6 +40,7 @@ def unjudged(diagnosis: Diagnosis) -> Iterator[Finding]:
     ):
         message = f"Nothing in the model computes in {half}, so no arithmetic was judged."
         yield at_nodes(computing, names, NOT_JUDGED, message, "Audit the model with fp32 inputs and outputs.")
+    yield from _fused_attention(diagnosis)
     if untested := list(_untested_branches(model, samples.measurement.flops.keys())):
         message = "No sample ran one of its branches, so the verdict says nothing about that branch."
         yield at_nodes(untested, names, "untested_branch", message, "Add a sample that takes it.")
@@ -83,6 +88,30 @@ def at_nodes(
         message=message,
         remedy=remedy,
     )
+
+
+def _fused_attention(diagnosis: Diagnosis) -> Iterator[Finding]:
+    """Its scores never leave it, so no tensor shows their size. Some kernels store them in half precision."""
+    original, half = diagnosis.original, diagnosis.original.reference.half
+    fused = walk.names(
+        n for n in original.converted.model.graph.all_nodes() if n.op_type in ATTENTION_OPS and is_half(n)
+    )
+    peaks: dict[ir.Node, float] = {}
+
+    def observe(node: ir.Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        if node.name in fused:
+            found = score_peaks(node, inputs)
+            peaks[node] = max(peaks.get(node, 0), max(found.unscaled, found.scaled) if found else math.inf)
+
+    for sample in diagnosis.samples.scenarios if fused and half.overflows_in_practice else ():
+        original.reference.run(sample.feeds, observe)
+    if large := [node for node, peak in peaks.items() if peak >= half.overflows_from]:
+        peak = peaks[large[0]]
+        size = f"reach {number(peak)}" if math.isfinite(peak) else "are not known"
+        message = f"Its scores {size}. Kernels store them differently, so their overflow was not judged."
+        yield at_nodes(
+            large, original.names, NOT_JUDGED, message, "Run it on your device with `--device NAME`."
+        )
 
 
 def _untested_branches(model: ir.Model, ran: Collection[ir.Node]) -> Iterator[ir.Node]:

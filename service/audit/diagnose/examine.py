@@ -156,7 +156,7 @@ def _rounding_faults(
     It is then held to itself, where only a lost range means anything: lost digits may even help.
     """
     unrounded, scenario = expectation.record(original.reference, paired.unrounded), expectation.scenario
-    if not original.truth or unrounded.tolerance_used <= thresholds.PLAN_MAY_USE:
+    if not original.truth or unrounded.tolerance_used <= thresholds.SAMPLES_MAY_USE:
         return diagnose(original.converted, expectation, paired.measurement, known)
     own = Expectation(scenario, paired.unrounded, expectation.judge, expectation.rankings)
     own.record(original.converted.program, paired.rounded)

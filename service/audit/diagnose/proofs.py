@@ -11,6 +11,7 @@ import onnx_ir as ir
 from halfcheck.gpu.measure import statistics
 from halfcheck.gpu.runtime import RunError
 from halfcheck.gpu.simulation.arithmetic import IDEAL, Arithmetic
+from halfcheck.gpu.simulation.devices import WITHOUT_TF32
 from halfcheck.gpu.simulation.program import Program
 from halfcheck.gpu.simulation.rounding import format_of
 from halfcheck.rewrites.bounds import Analysis, Domain, analyse
@@ -53,6 +54,10 @@ class Scope:
         on_devices = (program.on(arithmetic) for arithmetic in self.arithmetics)
         return [program, *(each for each in on_devices if each.departures.kernels)]
 
+    def without_tf32(self) -> "Scope":
+        """For planning: no remedy gives an fp32 MatMul more digits, so TF32 would mislead the ranking."""
+        return replace(self, arithmetics=tuple(WITHOUT_TF32.get(each, each) for each in self.arithmetics))
+
     def analyse(self, model: ir.Model) -> Analysis:
         one_step = analyse(model, self.domain, half_sums=self.half_sums)
         return with_state_gaps(one_step, model, self.domain, self.feedback)
@@ -73,7 +78,7 @@ def proof_of(analysis: Analysis, scope: Scope, names: UserNames) -> Proof:
         f"It cannot overflow for any input in this domain: {domain}. Rounding error is measured, not proved."
     )
     if gaps:
-        share = math.floor(analysis.share_proved * 100)
+        share = min(99, round(analysis.share_proved * 100))
         where = f"is first lost at '{gaps[0].nodes[0]}'. {gaps[0].reason}"
         statement = f"Not proved: the proof covers {share}% of the tensors, and {where}"
     return Proof(holds=not gaps, statement=statement, tensor_share=analysis.share_proved, gaps=gaps)

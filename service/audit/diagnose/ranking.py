@@ -1,7 +1,7 @@
 """Finds which stretches of a graph an error comes from, in a number of runs that grows with its logarithm."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Generic, TypeVar
@@ -21,17 +21,25 @@ class Stretch(Generic[Item]):
 
 
 def rank(
-    lists: Sequence[Sequence[Item]], error_of: Callable[[Sequence[Item]], float], runs: int | None = None
+    lists: Sequence[Sequence[Item]],
+    error_of: Callable[[Sequence[Item]], float],
+    runs: int | None = None,
+    *,
+    most_runs: int = 10**9,
+    each: Callable[..., Iterable[float]] = map,
 ) -> list[Stretch[Item]]:
-    """Stretches that cover `lists`, the worst first. The worst is halved again while `runs` last."""
+    """Stretches that cover `lists`, the worst first. The worst is halved again while `runs` last.
 
-    def measured(items: Sequence[Item], parts: int) -> list[Stretch[Item]]:
-        cuts = sorted({round(len(items) * part / parts) for part in range(parts + 1)})
-        return [Stretch(items[a:b], error_of(items[a:b])) for a, b in pairwise(cuts)]
+    `each` maps `error_of` over stretches, and may do so side by side.
+    """
 
-    stretches = [stretch for items in lists for stretch in measured(items, thresholds.FIRST_STRETCHES)]
-    if runs is None:
-        runs = math.ceil(thresholds.RANKING_RUNS_PER_HALVING * math.log2(2 + sum(map(len, lists))))
+    def measured(*pieces: Sequence[Item], parts: int) -> list[Stretch[Item]]:
+        split = [part for items in pieces for part in _split(items, parts)]
+        return list(map(Stretch, split, each(error_of, split)))
+
+    stretches = measured(*lists, parts=thresholds.FIRST_STRETCHES)
+    enough = math.ceil(thresholds.RANKING_RUNS_PER_HALVING * math.log2(2 + sum(map(len, lists))))
+    runs = min(enough, most_runs) if runs is None else runs
     for _ in range((runs - len(stretches)) // 2):
         shares = _with_shares(stretches)
         wide = [
@@ -40,8 +48,13 @@ def rank(
         if not wide:
             break
         worst = max(wide, key=lambda index: stretches[index].error)
-        stretches[worst : worst + 1] = measured(stretches[worst].items, 2)
+        stretches[worst : worst + 1] = measured(stretches[worst].items, parts=2)
     return sorted(_with_shares(stretches), key=lambda stretch: -stretch.error)
+
+
+def _split(items: Sequence[Item], parts: int) -> list[Sequence[Item]]:
+    cuts = sorted({round(len(items) * part / parts) for part in range(parts + 1)})
+    return [items[start:end] for start, end in pairwise(cuts)]
 
 
 def _with_shares(stretches: list[Stretch[Item]]) -> list[Stretch[Item]]:

@@ -54,7 +54,8 @@ def find_risks(diagnosis: Diagnosis, reported: set[str]) -> list[Finding]:
         findings += (
             [_finding(heads, names, kind, message, keep_in_fp32(heads[0], "its arithmetic"))] if heads else []
         )
-    return findings
+    warned = {node for finding in findings if finding.severity == "warning" for node in finding.nodes}
+    return [each for each in findings if each.severity == "warning" or not warned.issuperset(each.nodes)]
 
 
 def _structural_risks(diagnosis: Diagnosis) -> Iterator[tuple[str, str, list[list[ir.Node]]]]:

@@ -1,15 +1,21 @@
 """Measures how much the rounding in each part of a program adds to its outputs' error."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from halfcheck.gpu.interpreter.checkpoints import Checkpoints
+from halfcheck.gpu.interpreter.cores import side_by_side
 from halfcheck.gpu.simulation.program import Program
 from halfcheck.gpu.simulation.rounding import format_of
 from halfcheck.rewrites.structure import walk
+from halfcheck.service.audit import thresholds
+from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.compare.comparison import Comparison, Expectation
 from halfcheck.service.audit.diagnose.ranking import rank
+from halfcheck.service.audit.report.runs import OutputMetrics
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,20 +29,31 @@ class Source:
     share: float
 
 
-def error_sources(program: Program, expectation: Expectation) -> list[Source]:
-    """The largest first."""
+def error_sources(program: Program, expectation: Expectation, flops: int) -> list[Source]:
+    """The largest first. `flops` are those of one run."""
+    checkpoints = Checkpoints()
 
     def effect(groups: Sequence[list[ir.Node]]) -> Comparison:
-        return expectation.compare(
-            program.rounding_only(walk.names(node for group in groups for node in group))
-        )
+        rounded = walk.names(node for group in groups for node in group)
+        return expectation.compare(program.rounding_only(rounded), checkpoints)
 
+    def error(groups: Sequence[list[ir.Node]]) -> float:
+        return max((_steady_error(output) / output.tolerance for output in effect(groups).outputs), default=0)
+
+    runs = max(thresholds.FEWEST_RANKING_RUNS, thresholds.RANKING_FLOPS // max(flops, 1))
     sources = []
-    for stretch in rank(_groups(program.model), lambda groups: effect(groups).tolerance_used):
+    for stretch in rank(_groups(program.model), error, most_runs=runs, each=side_by_side):
         nodes = [node for group in stretch.items for node in group]
         is_heavy = any(node.op_type in walk.HEAVY_OPS for node in nodes)
         sources.append(Source(nodes, is_heavy, effect(stretch.items), stretch.share))
     return sources
+
+
+def _steady_error(output: OutputMetrics) -> float:
+    """A top value changes or it does not, so that says little of how much a stretch adds."""
+    if output.worst_row is None or output.mismatches or math.isinf(output.relative_l2):
+        return output.least_tolerance or 0.0
+    return metrics.row_adjusted(output.relative_l2, max(output.worst_row, output.worst_column or 0))
 
 
 def _groups(model: ir.Model) -> tuple[list[list[ir.Node]], list[list[ir.Node]]]:

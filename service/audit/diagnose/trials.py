@@ -127,7 +127,7 @@ def _try(group: list[Suspect], readings: Readings, expectation: Expectation) -> 
 def _spread_out_error(readings: Readings, expectation: Expectation) -> list[Fault]:
     """No pattern fails alone, so the parts of the graph are ranked by what their rounding adds."""
     program = readings.program
-    if not (sources := error_sources(program, expectation)):
+    if not (sources := error_sources(program, expectation, sum(readings.measurement.flops.values()))):
         return []
     worst = sources[0]
     node = max(worst.nodes, key=lambda node: (node.op_type in HEAVY_OPS, node.op_type != "Cast"))

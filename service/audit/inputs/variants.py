@@ -102,7 +102,9 @@ def _padded(arrays: Arrays, domain: Domain, where: Callable[[int], tuple[slice, 
     tokens = {
         n: a for n, a in arrays.items() if a.dtype.kind in "iu" and a.shape in shapes and not _is_positions(a)
     }
-    changed = {name: array.copy() for name, array in (masks | tokens).items()}
+    # One token throughout would in effect be a single row, held to the bound of a whole output.
+    keeps_tokens = where(3)[1] == slice(None)
+    changed = {name: array.copy() for name, array in (masks if keeps_tokens else masks | tokens).items()}
     for name, array in changed.items():
         sequences = np.moveaxis(array, max(axis for axis, size in enumerate(array.shape) if size > 2), 1)
         sequences[where(sequences.shape[1])] = max(0, domain.inputs[name].low)

@@ -2,24 +2,26 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from halfcheck.gpu.interpreter.cores import side_by_side
 from halfcheck.gpu.simulation.program import Program
-from halfcheck.rewrites.chunk import can_chunk
 from halfcheck.rewrites.provenance import origin
-from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.compare.comparison import Expectation
-from halfcheck.service.audit.diagnose.sources import Source, error_sources
+from halfcheck.service.audit.diagnose.sources import error_sources
 from halfcheck.service.audit.repair.build import Candidate, build
 from halfcheck.service.audit.repair.cost import Costs
+from halfcheck.service.audit.repair.offers import Offer, chunks_of, offers_for
 from halfcheck.service.audit.repair.plan import Chunk, Risk
 from halfcheck.service.audit.repair.planner import Draft, complete
 from halfcheck.service.audit.repair.problem import Problem
 from halfcheck.service.audit.repair.shares import half_flop_share
+
+_Run = tuple[Program, Expectation]
 
 
 @dataclass(frozen=True)
@@ -36,42 +38,40 @@ class Budget:
 
 
 @dataclass(frozen=True, eq=False)
-class Option:
-    """A stretch of the fp32 graph that could stay so, or whose sums could be split."""
-
-    nodes: frozenset[ir.Node]
-    gain: float
-    """The share of the squared error that it is measured to cause."""
-    cost: float
-    chunks: Mapping[ir.Node, int] = field(default_factory=dict)
-
-    @property
-    def is_heavy(self) -> bool:
-        return any(node.op_type in walk.HEAVY_OPS for node in self.nodes)
-
-
-@dataclass(frozen=True, eq=False)
 class Point:
     """A candidate, with its error and its cost."""
 
     candidate: Candidate
-    options: tuple[Option, ...]
+    offers: tuple[Offer, ...]
     on_samples: float
     """The share of the tolerance that it uses."""
-    overall: float
-    """The same with the variants."""
-    worst: tuple[Program, Expectation]
+    on_variants: float
+    """0 if a sample fails, since they are not run then."""
+    worst: _Run
     half_share: float
+
+    @property
+    def overall(self) -> float:
+        return max(self.on_samples, self.on_variants)
+
+    @property
+    def shortfall(self) -> float:
+        """Above 1, it lacks the margin that a plan aims for."""
+        return max(
+            self.on_samples / thresholds.SAMPLES_MAY_USE, self.on_variants / thresholds.VARIANTS_MAY_USE
+        )
+
+    @property
+    def needs_matmuls(self) -> bool:
+        """Whether it is bad enough to take MatMuls out of half precision."""
+        return self.on_samples > thresholds.MATMULS_SPARED_UP_TO or self.on_variants > 1
 
     def beats(self, other: "Point") -> bool:
         """More fp32 must earn its place."""
-        now, before = (
-            (self.on_samples, other.on_samples) if other.on_samples > 1 else (self.overall, other.overall)
-        )
-        crosses = any(now <= limit < before for limit in (1, thresholds.PLAN_MAY_USE))
-        return self.on_samples <= max(1, other.on_samples) and (
-            crosses or now < thresholds.LEAST_GAIN * before
-        )
+        if other.on_samples > 1:
+            return self.on_samples <= 1 or self.on_samples < thresholds.LEAST_GAIN * other.on_samples
+        crosses = self.overall <= 1 < other.overall or self.shortfall <= 1 < other.shortfall
+        return self.on_samples <= 1 and (crosses or self.shortfall < thresholds.LEAST_GAIN * other.shortfall)
 
 
 @dataclass(frozen=True)
@@ -83,136 +83,107 @@ class Shopping:
     costs: Costs
     budget: Budget
 
-    def point(self, options: Sequence[Option] = (), candidate: Candidate | None = None) -> Point:
-        problem = self.problem
-        candidate = candidate or self.candidate(options)
-        runs = [
-            (p, each)
-            for p in problem.scope.programs(candidate.converted.program)
-            for each in problem.expectations
-        ]
-        used = {run: run[1].compare(run[0]).tolerance_used for run in runs}
-        on_samples = {run: share for run, share in used.items() if run[1] in problem.samples}
+    def candidate(self, offers: Sequence[Offer]) -> Candidate:
+        kept = {**{node: Risk.ROUNDING for offer in offers for node in offer.nodes}, **self.kept}
+        plan = complete(self.problem, self.draft, kept)
+        in_fp32 = {remedy.node for remedy in plan.kept_fp32}
+        split = ((node, length) for node, length in chunks_of(offers).items() if node.name not in in_fp32)
+        chunks = tuple(Chunk(node.name or "", origin(node), length) for node, length in split)
+        return build(replace(plan, chunks=chunks), self.draft.model, self.problem)
+
+    def point(self, offers: Sequence[Offer] = (), candidate: Candidate | None = None) -> Point:
+        problem, candidate = self.problem, candidate or self.candidate(offers)
+        programs = problem.scope.programs(candidate.converted.program)
+        on_samples = _tolerance_used(programs, problem.samples)
         # A sample that fails comes before any variant.
-        deciding = on_samples if max(on_samples.values()) > 1 else used
-        share = half_flop_share(candidate.converted.model, problem.flops)
-        worst = max(deciding, key=deciding.__getitem__)
-        return Point(candidate, tuple(options), max(on_samples.values()), max(used.values()), worst, share)
+        on_variants = _tolerance_used(programs, problem.variants if max(on_samples.values()) <= 1 else ())
+        used = on_samples | on_variants
+        return Point(
+            candidate,
+            tuple(offers),
+            max(on_samples.values()),
+            max(on_variants.values(), default=0),
+            max(used, key=lambda run: used[run] / _aim(run[1])),
+            half_flop_share(candidate.converted.model, problem.flops),
+        )
 
     def improve(self, start: Point) -> tuple[Point, list[Point]]:
         """The best point that is still a half-precision model, and all that were tried."""
         least_share = min(thresholds.LEAST_HALF_SHARE, start.half_share)
         tried, best = [start], start
+        offers: list[Offer] = []
         for _ in range(thresholds.ACCURACY_ROUNDS):
             latest = tried[-1]
-            if latest.overall <= thresholds.PLAN_MAY_USE or self.budget.is_spent():
+            if latest.shortfall <= 1 or self.budget.is_spent():
                 break
-            if not (
-                bought := self._best_buys(latest, spare_heavy=best.overall <= thresholds.MATMULS_SPARED_UP_TO)
-            ):
+            offers = offers or self._offers(latest)
+            if not (bought := _best_buys(offers, latest)):
                 break
-            tried.append(point := self.point([*latest.options, *bought]))
+            tried.append(point := self.point([*latest.offers, *bought]))
+            offers = _still_good([offer for offer in offers if offer not in bought], latest, point)
             if point.half_share >= least_share:
                 best = point if point.beats(best) else best
             elif best.on_samples <= 1:
                 break
         return self._pruned(best), tried
 
-    def candidate(self, options: Sequence[Option]) -> Candidate:
-        kept = {**{node: Risk.ROUNDING for option in options for node in option.nodes}, **self.kept}
-        plan = complete(self.problem, self.draft, kept)
-        in_fp32 = {remedy.node for remedy in plan.kept_fp32}
-        chunks = (
-            Chunk(n.name or "", origin(n), length)
-            for n, length in _chunks(options).items()
-            if n.name not in in_fp32
-        )
-        return build(replace(plan, chunks=tuple(chunks)), self.draft.model, self.problem)
-
-    def _best_buys(self, point: Point, *, spare_heavy: bool) -> list[Option]:
-        program, expectation = point.worst
-        offers = [
-            option for option in self._options(error_sources(program, expectation), point) if option.gain
-        ]
-        offers = [option for option in offers if not (spare_heavy and option.is_heavy)]
-        offers.sort(key=lambda option: -option.gain / max(option.cost, 1))
-        used = expectation.compare(program).tolerance_used
-        wanted = 1 - (thresholds.PLAN_MAY_USE / used) ** 2
-        # What no offer can remove is not chased with ever worse buys.
-        wanted = min(wanted, thresholds.MOST_GAIN_PER_ROUND * sum(option.gain for option in offers))
-        bought: list[Option] = []
-        for option in offers:
-            if sum(each.gain for each in bought) < wanted:
-                bought.append(option)
-        return bought if sum(each.gain for each in bought) >= 1 - thresholds.LEAST_GAIN or used > 1 else []
-
-    def _options(self, sources: Sequence[Source], point: Point) -> Iterator[Option]:
-        program, in_fp32 = point.worst[0], point.candidate.converted.kept_fp32
-        order = {node: position for position, node in enumerate(program.model.graph.all_nodes())}
-        converted, drafted = list(order), {node.name: node for node in self.draft.model.graph.all_nodes()}
-        for source in sources:
-            summing = (
-                drafted[n.name]
-                for n in source.nodes
-                if n in program.departures.half_sums and n.name in drafted
-            )
-            if chunks := _shorter_sums(summing, _chunks(point.options)):
-                # Parts a quarter as long leave about a quarter of the squared error.
-                yield Option(frozenset(), source.share * 3 / 4, self.costs.of_chunking(chunks), chunks)
-                continue
-            positions = [order[node] for node in source.nodes]
-            span = [
-                drafted[n.name] for n in converted[min(positions) : max(positions) + 1] if n.name in drafted
-            ]
-            # A result that the next node rounds has gained nothing.
-            following = [reader for node in span for reader in walk.readers(node)]
-            cast_ends = [
-                drafted[n.name]
-                for c in source.nodes
-                if c.name not in drafted
-                for n in walk.readers(c)
-                if n.name in drafted
-            ]
-            light = (node for node in (*span, *following, *cast_ends) if node.op_type not in walk.HEAVY_OPS)
-            heavy = (
-                drafted[n.name] for n in source.nodes if n.op_type in walk.HEAVY_OPS and n.name in drafted
-            )
-            nodes = frozenset(
-                node for node in (*light, *heavy) if node.name not in in_fp32 and walk.float_inputs(node)
-            )
-            if nodes:
-                yield Option(nodes, source.share, self.costs.of_widening(nodes))
+    def _offers(self, point: Point) -> list[Offer]:
+        sources = error_sources(*point.worst, flops=sum(self.problem.flops.values()))
+        offers = offers_for(sources, point.worst[0], self.draft.model, point.offers, self.costs)
+        return sorted(offers, key=lambda offer: -offer.gain / max(offer.cost, 1))
 
     def _pruned(self, point: Point) -> Point:
-        """Tries to do without each of the costliest options."""
-        limit = max(point.overall, thresholds.PLAN_MAY_USE) if point.on_samples <= 1 else -math.inf
-        costliest = sorted(point.options, key=lambda option: -option.cost)[: thresholds.PRUNING_TRIES]
-        for option in costliest if len(point.options) > 1 and limit > 0 else ():
+        """Tries to do without each of the offers that gained least for their cost."""
+        if len(point.offers) < 2 or point.on_samples > 1:
+            return point
+        limit, total = max(point.shortfall, 1), self.costs.of_model(point.candidate.converted.model)
+        dear = [offer for offer in point.offers if offer.cost > thresholds.NEGLIGIBLE_COST * total]
+        for offer in sorted(dear, key=lambda offer: offer.gain / offer.cost)[: thresholds.PRUNING_TRIES]:
             if self.budget.is_spent():
                 break
-            rest = [each for each in point.options if each is not option]
+            rest = [each for each in point.offers if each is not offer]
             candidate, (program, expectation) = self.candidate(rest), point.worst
             # The run that was worst usually tells, and spares the others.
-            if (
-                expectation.compare(candidate.converted.program.on(program.arithmetic)).tolerance_used
-                <= limit
-            ):
+            without = expectation.compare(candidate.converted.program.on(program.arithmetic))
+            if without.tolerance_used <= limit * _aim(expectation):
                 cheaper = self.point(rest, candidate)
-                point = cheaper if cheaper.overall <= limit and cheaper.on_samples <= 1 else point
+                point = cheaper if cheaper.shortfall <= limit and not point.beats(cheaper) else point
         return point
 
 
-def _chunks(options: Sequence[Option]) -> dict[ir.Node, int]:
-    """A later option has the shorter parts."""
-    return {node: length for option in options for node, length in option.chunks.items()}
+def _best_buys(offers: Sequence[Offer], point: Point) -> list[Offer]:
+    """`offers` are in order of gain for their cost. MatMuls leave half precision last, and only for need."""
+    light = [offer for offer in offers if not offer.is_heavy]
+    if not point.needs_matmuls or _gain(light) >= thresholds.WORTH_A_ROUND:
+        offers = light
+    # What no offer can remove is not chased with ever worse buys.
+    wanted = min(1 - point.shortfall**-2, thresholds.MOST_GAIN_PER_ROUND * _gain(offers))
+    bought: list[Offer] = []
+    for offer in offers:
+        if _gain(bought) < wanted:
+            bought.append(offer)
+    return bought if _gain(offers) >= thresholds.WORTH_A_ROUND or point.overall > 1 else []
 
 
-def _shorter_sums(nodes: Iterable[ir.Node], now: Mapping[ir.Node, int]) -> dict[ir.Node, int]:
-    chunks = {}
-    for node in nodes:
-        fitting = (
-            n for n in thresholds.CHUNK_LENGTHS if n < now.get(node, math.inf) and can_chunk(node, 2 * n - 1)
-        )
-        if length := next(fitting, None):
-            chunks[node] = length
-    return chunks
+def _still_good(offers: Sequence[Offer], before: Point, after: Point) -> list[Offer]:
+    """The offers that are left, if they still explain most of the error. That spares another ranking."""
+    runs = [(program.arithmetic, expectation) for program, expectation in (before.worst, after.worst)]
+    if runs[0] != runs[1] or math.isinf(before.shortfall) or not after.shortfall:
+        return []
+    growth = (before.shortfall / after.shortfall) ** 2
+    if _gain(offers) * growth < thresholds.STILL_EXPLAINED:
+        return []
+    return [replace(offer, gain=offer.gain * min(growth, 1 / _gain(offers))) for offer in offers]
+
+
+def _gain(offers: Sequence[Offer]) -> float:
+    return sum(offer.gain for offer in offers)
+
+
+def _tolerance_used(programs: Sequence[Program], expectations: Sequence[Expectation]) -> dict[_Run, float]:
+    runs = [(program, expectation) for program in programs for expectation in expectations]
+    return dict(zip(runs, side_by_side(lambda run: run[1].compare(run[0]).tolerance_used, runs), strict=True))
+
+
+def _aim(expectation: Expectation) -> float:
+    return thresholds.VARIANTS_MAY_USE if expectation.scenario.is_derived else thresholds.SAMPLES_MAY_USE

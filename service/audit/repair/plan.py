@@ -39,7 +39,7 @@ class Risk(Enum):
         "overflow of a residual stream",
         "Nothing bounds a residual stream, and other inputs can make it far larger than the samples did.",
     )
-    RANGE = "overflow", "These values can overflow, or come too near it."
+    RANGE = "overflow of large values", "These values can overflow, or come too near it."
     UNPROVED = "an infinity or NaN on other inputs", "The proof does not hold with these in {half}."
     GUARD = "a division by zero", "An epsilon here vanishes in {half}."
     UNDERFLOW = "underflow", "These values are too small for {half}."
@@ -49,6 +49,10 @@ class Risk(Enum):
     ROUNDING = (
         "rounding error",
         "Their rounding was measured to add most to the outputs' error, for their cost.",
+    )
+    POSITIONS = (
+        "wrong positions in a long output",
+        "WebGPU counts this op's positions in {half}, which is too few digits.",
     )
     DEVICE = "a device's arithmetic", "A target device computes these wrongly in {half}."
     ORDERED = None, "They were asked to stay in fp32."
@@ -190,7 +194,7 @@ class Plan:
                 nodes=[rescale.origin],
                 status="kept",
                 reason=rescale.reason,
-                protects="overflow" if sum(rescale.exponents) < 0 else "underflow",
+                protects="overflow of a product" if sum(rescale.exponents) < 0 else "underflow of a product",
             )
         for chunk in self.chunks:
             reason = (

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from halfcheck.rewrites.convert import has_type
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.rescale import can_rescale
-from halfcheck.rewrites.structure import walk
+from halfcheck.rewrites.structure import unseen, walk
 from halfcheck.rewrites.structure.state import carried_state
 from halfcheck.rewrites.structure.streams import Stream
 from halfcheck.service.audit.diagnose.risks import loses_epsilon
@@ -88,10 +88,12 @@ def _regions_at_risk(
     yield from ordered_regions(problem, model)
     yield from regions.digit_regions(model, reach)
     yield Region(Risk.FED_BACK, carried_state(model, problem.scope.feedback).nodes, replaceable=False)
+    if problem.scope.half_sums:
+        yield Region(Risk.POSITIONS, unseen.long_transposed_convolutions(model, half.exact_up_to))
     if half.overflows_in_practice:
         yield from regions.range_regions(model, reach, streams)
     for fault in problem.faults:
-        if fault.harmful:
+        if fault.harmful and fault.first.kind != "non_finite":
             yield from _fault_regions(fault, nodes, plan.replaced)
     guards = (
         origin(node) for node in original.model.graph.all_nodes() if loses_epsilon(node, original.program)

@@ -63,10 +63,14 @@ def search(problem: Problem, targets: Sequence[Target], costs: Costs, budget: Bu
 
 def _plan(problem: Problem, draft: Draft, targets: Sequence[Target], costs: Costs, budget: Budget) -> Found:
     shopping, start, proof = _protect(problem, draft, costs, budget)
-    if start.overall > 1 and draft.reach.to_the_proof and start.candidate.plan.rescales:
+    if (
+        (start.on_samples > 1 or start.on_variants > thresholds.GROSS_FAILURE)
+        and draft.reach.to_the_proof
+        and start.candidate.plan.rescales
+    ):
         # Scales that fit the bounds can leave small values too few digits.
         guessing = draft_of(problem, draft.plan, draft.model, replace(draft.reach, to_the_proof=False))
-        if (other := _protect(problem, guessing, costs, budget))[1].beats(start):
+        if (other := _protect(problem, guessing, costs, budget))[1].overall < start.overall / 2:
             shopping, start, proof = other
     analysed, heavy = start, carried_state(draft.model, problem.scope.feedback).heavy
     if heavy and still_rising(compare_all(start.candidate.converted.program, problem.expectations)):
@@ -87,7 +91,7 @@ def _plan(problem: Problem, draft: Draft, targets: Sequence[Target], costs: Cost
         if wrong <= known:
             return replace(found, holds=not faults)
         kept = {node: Risk.DEVICE for node in draft.model.graph.all_nodes() if origin(node) in known | wrong}
-        candidate = replace(shopping, kept={**shopping.kept, **kept}).candidate(best.options)
+        candidate = replace(shopping, kept={**shopping.kept, **kept}).candidate(best.offers)
         found = Found(candidate, False, None, (*found.device_findings, *faults))
     return found
 

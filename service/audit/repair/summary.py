@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from halfcheck.gpu.interpreter.cores import side_by_side
 from halfcheck.service.audit import verdict
 from halfcheck.service.audit.compare import metrics
-from halfcheck.service.audit.compare.comparison import worst_of, worst_outputs
+from halfcheck.service.audit.compare.comparison import Expectation, worst_of, worst_outputs
 from halfcheck.service.audit.diagnose.coverage import computing_nodes, is_half
 from halfcheck.service.audit.diagnose.examine import Diagnosis
 from halfcheck.service.audit.diagnose.proofs import proof_of
@@ -31,9 +32,21 @@ _GAINS_NOTHING = Doubt(
 
 def stress_of(graph: GraphName, converted: Converted, diagnosis: Diagnosis) -> list[StressResult]:
     """Each variant under the arithmetic that does worst on it."""
-    programs, variants = diagnosis.scope.programs(converted.program), diagnosis.variants
-    comparisons = [worst_of(programs, expectation) for expectation in variants.expectations]
-    return list(tables.stress_results(graph, comparisons, variants.rejected if graph == "original" else {}))
+    scope, variants, program = diagnosis.scope, diagnosis.variants, converted.program
+    programs = scope.programs(program)
+
+    def result(expectation: Expectation) -> StressResult:
+        worst = max(programs, key=lambda each: expectation.compare(each).tolerance_used)
+        (record,) = tables.stress_results(graph, [expectation.compare(worst)])
+        if record.passed or not expectation.compare(program).passed:
+            return record
+        only_tf32 = worst_of(scope.without_tf32().programs(program), expectation).passed
+        return record.model_copy(
+            update={"evidence": "predicted", "device": worst.arithmetic.name, "tf32_at_fault": only_tf32}
+        )
+
+    rejected = variants.rejected if graph == "original" else {}
+    return [*side_by_side(result, variants.expectations), *tables.stress_results(graph, [], rejected)]
 
 
 def fixed_model(

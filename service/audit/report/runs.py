@@ -87,3 +87,7 @@ class StressResult(Record):
     passed: bool | None = None
     error: float | None = None
     note: str | None = None
+    device: str | None = None
+    """Set where it holds in the plain simulation and fails under this device's profile."""
+    tf32_at_fault: bool = False
+    """It would hold on that device with TF32 off."""

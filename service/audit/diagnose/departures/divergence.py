@@ -108,7 +108,9 @@ def _departing(diagnosis: Diagnosis) -> list[Expectation]:
     for group in (planning, diagnosis.samples.expectations[len(planning) :], variants):
         failing = (each for each in group if not each.compare(original.converted.program).passed)
         used = {each: each.compare(original.reference).tolerance_used for each in failing}
-        found += [e for e in sorted(used, key=lambda each: -used[each]) if used[e] > thresholds.PLAN_MAY_USE]
+        found += [
+            e for e in sorted(used, key=lambda each: -used[each]) if used[e] > thresholds.SAMPLES_MAY_USE
+        ]
     return found
 
 
@@ -119,7 +121,7 @@ def _fewest(
     candidate, samples = diagnosis.original.reference, diagnosis.samples.expectations
     quantised = diagnosis.original.quantised
     noisy = quantised and seen[0].compare(candidate).tolerance_used > thresholds.QUANTISED_MAY_USE
-    limit = thresholds.QUANTISED_MAY_USE if noisy else thresholds.PLAN_MAY_USE
+    limit = thresholds.QUANTISED_MAY_USE if noisy else thresholds.SAMPLES_MAY_USE
     wider = (1 + limit) / 2
     held_out = [each for each in samples[len(diagnosis.planning.expectations) :] if each not in seen]
     limits = dict.fromkeys([seen[0], *(each for each in samples if each not in held_out)], limit)
