@@ -10,6 +10,8 @@ SHORT_ROW, SHORT_ROW_FLOOR = 16, 0.1
 """A row of fewer values can be near zero by chance, so it gets a higher floor."""
 COLUMN_FLOOR, SHORT_COLUMN_FLOOR = 0.1, 1.0
 """Of the typical column. Among thousands of short ones, some are sure to be near zero."""
+MANY_COLUMNS = 1024
+"""Beyond this many, the floor of short columns grows with the root of their number."""
 OWN_UNIT_FLOOR = 0.01
 """A column that is small by nature, such as a score, counts as at least this, so a dead one is no alarm."""
 FEWEST_ORDINARY_VALUES = 4

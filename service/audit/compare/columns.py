@@ -40,7 +40,9 @@ class Columns:
     def _floors(self, table: Array, sizes: Array) -> Array:
         """A column counts as at least this large."""
         few = self._count < thresholds.SHORT_ROW
-        share = thresholds.SHORT_COLUMN_FLOOR if few else thresholds.COLUMN_FLOOR
+        # Along a signal each column is one value, and the worst of very many is far above the typical one.
+        crowding = math.sqrt(max(1, len(sizes) / thresholds.MANY_COLUMNS))
+        share = thresholds.SHORT_COLUMN_FLOOR * crowding if few else thresholds.COLUMN_FLOOR
         spread = np.sqrt(np.maximum(sizes**2 - table.mean(axis=(0, 2), dtype=np.float64) ** 2, 0))
         # Constant columns say nothing of how large the computed ones are.
         varying = spread > sizes * 1e-3
@@ -48,7 +50,7 @@ class Columns:
         ceiling = share * math.sqrt(float(np.mean(sizes**2)))
         floors = np.full(len(sizes), min(ceiling, max(share * typical, thresholds.OWN_UNIT_FLOOR)))
         # A column that is small all the way down has its own unit, as a score beside a box does.
-        if self._count >= thresholds.FEWEST_ORDINARY_VALUES and varying.any():
+        if self._count >= thresholds.FEWEST_ORDINARY_VALUES and varying.any() and (crowding == 1 or not few):
             own_unit = (
                 np.maximum(sizes / typical, spread / np.median(spread[varying])) < thresholds.COLUMN_FLOOR
             )

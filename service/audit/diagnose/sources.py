@@ -1,6 +1,7 @@
 """Measures how much the rounding in each part of a program adds to its outputs' error."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from halfcheck.gpu.interpreter.checkpoints import Checkpoints
 from halfcheck.gpu.interpreter.cores import side_by_side
 from halfcheck.gpu.simulation.program import Program
 from halfcheck.gpu.simulation.rounding import format_of
+from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.compare import metrics
@@ -65,7 +67,10 @@ def _groups(model: ir.Model) -> tuple[list[list[ir.Node]], list[list[ir.Node]]]:
             feeding = walk.reach(walk.feeders(node), lambda n: () if _rounds(n) else _moved_from(n))
             heavy.append([*(n for n in feeding if n in unclaimed and n.op_type not in walk.HEAVY_OPS), node])
             unclaimed.difference_update(heavy[-1])
-    return heavy, [[node] for node in rounding if node in unclaimed]
+    light = defaultdict(list)
+    for node in filter(unclaimed.__contains__, rounding):
+        light[origin(node)].append(node)
+    return heavy, list(light.values())
 
 
 def _moved_from(node: ir.Node) -> list[ir.Node]:
