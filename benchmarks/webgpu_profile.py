@@ -1,4 +1,4 @@
-"""Compares the program's WebGPU profile with the real provider, on fp16 models that hold when simulated.
+"""Compares the WebGPU profile with the real provider, on fp16 models that hold when simulated.
 
     python -m benchmarks.webgpu_profile FOLDER/NAME...     # each with model.onnx and plan.npz
 
@@ -34,12 +34,12 @@ def row(webgpu: MeasuredTarget, folder: Path, fixed: Path) -> str:
     program.run(feeds)
     outputs, seconds = [], []
     for arithmetic in (IDEAL, ARITHMETICS["webgpu"]):
-        start = time.perf_counter()
+        start = time.process_time()
         outputs.append(program.on(arithmetic).run(feeds))
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.process_time() - start)
     real = webgpu.run(model, [feeds], "fp16", placed=False)
     errors = [f"{largest_error(Judge().assess(expected, each)):.1e}" for each in outputs + real.outputs]
-    cells = [folder.name, *errors, *filter(None, [real.error]), f"{seconds[1] / seconds[0]:.0f}x"]
+    cells = [folder.name, *errors, *filter(None, [real.error]), f"{seconds[1] / seconds[0]:.1f}x"]
     return f"| {' | '.join(cells)} |"
 
 
@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("folders", type=Path, nargs="+")
     folders = parser.parse_args().folders
     print(
-        "| Model | Plain simulation | Profile | WebGPU | Profile's time over plain |",
+        "| Model | Plain simulation | Profile | WebGPU | Processor time over plain |",
         "|---" * 5 + "|",
         sep="\n",
     )
