@@ -19,6 +19,9 @@ from halfcheck.gpu.formats import FP16
 from halfcheck.gpu.interpreter.stand_ins import may_be_random
 from halfcheck.gpu.providers.cpu import run_file
 from halfcheck.gpu.runtime import RunError
+from halfcheck.gpu.simulation.devices import ARITHMETICS
+from halfcheck.gpu.simulation.program import Program
+from halfcheck.gpu.simulation.webgpu import fails_in_fp16
 from halfcheck.service.audit import AuditOptions, HalfcheckError, audit
 from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.models.load import load_model
@@ -76,7 +79,8 @@ def _convert_and_simulate(path: Path, feeds: dict[str, Any], expected: dict[str,
     save_model(converter.convert(original.reference.model).model, converted)
     onnx.checker.check_model(converted, full_check=True)
     run_file(converted, feeds)
-    converter.program(load_model(converted).model).run(feeds)
+    if reason := _profile_fault(converter.program(load_model(converted).model), feeds):
+        return FAILED, reason
     if original.arrived_in_fp32 and not may_be_random(original.names.op_types.values()):
         outputs = judge.assess(expected, reference)
         if not metrics.passed(outputs):
@@ -85,6 +89,23 @@ def _convert_and_simulate(path: Path, feeds: dict[str, Any], expected: dict[str,
                 f"The fp32 reference is {metrics.largest_error(outputs)} from ONNX Runtime's result.",
             )
     return PASSED, ""
+
+
+def _profile_fault(program: Program, feeds: dict[str, Any]) -> str | None:
+    """These cases are small and tame, so a profile that is far from the plain simulation misreads an op."""
+    plain = program.run(feeds)
+    for name, arithmetic in ARITHMETICS.items():
+        on_device = program.on(arithmetic)
+        if not on_device.departures.kernels or any(map(fails_in_fp16, on_device.departures.kernels)):
+            continue
+        for output, given in on_device.run(feeds).items():
+            if not isinstance(given, np.ndarray) or given.dtype.kind != "f":
+                continue
+            wanted = plain[output]
+            slack = 0.02 * max(np.abs(wanted[np.isfinite(wanted)]).max(initial=0), 1)
+            if given.shape != wanted.shape or not np.allclose(given, wanted, 0, slack, equal_nan=True):
+                return f"Output '{output}' is far off in the {name} profile."
+    return None
 
 
 def _audit(path: Path, feeds: dict[str, Any]) -> tuple[str, str]:

@@ -25,7 +25,8 @@ from halfcheck.service.audit.models.load import load_model
 
 def row(webgpu: MeasuredTarget, folder: Path, fixed: Path) -> str:
     path, inputs = folder / "model.onnx", [folder / "plan.npz"]
-    audit(path, AuditOptions(inputs=inputs, devices=["none"], fixed=fixed))
+    if not fixed.exists():
+        audit(path, AuditOptions(inputs=inputs, devices=["none"], fixed=fixed))
     loaded = load_model(path)
     original, model = loaded.model, load_model(fixed).model
     feeds = gather_samples(path, loaded, AuditOptions(inputs=inputs)).scenarios[0].feeds
@@ -46,16 +47,18 @@ def row(webgpu: MeasuredTarget, folder: Path, fixed: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folders", type=Path, nargs="+")
-    folders = parser.parse_args().folders
+    parser.add_argument("--fixed", type=Path, help="a folder that keeps each repair as NAME.onnx")
+    arguments = parser.parse_args()
     print(
         "| Model | Plain simulation | Profile | WebGPU | Processor time over plain |",
         "|---" * 5 + "|",
         sep="\n",
     )
     with closing(MeasuredTarget(PROVIDERS["webgpu"], seed=0)) as webgpu:
-        for folder in folders:
+        for folder in arguments.folders:
             with tempfile.TemporaryDirectory() as scratch:
-                print(row(webgpu, folder, Path(scratch, "fixed.onnx")), flush=True)
+                fixed = Path(arguments.fixed or scratch, f"{folder.name}.onnx")
+                print(row(webgpu, folder, fixed), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 cuDNN's source is closed. Here each matrix product, gate and state is rounded, at every step.
 """
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -34,13 +36,14 @@ def runs_on_cudnn(node: ir.Node) -> bool:
     return usual and not unusual
 
 
-def recur(node: ir.Node, inputs: Inputs) -> list[Array] | None:
+def recur(node: ir.Node, inputs: Inputs) -> list[Any] | None:
     if not inputs[0].size:
         return None
     reverse = node.attributes.get_string("direction") == "reverse"
     passes = [_pass(node, inputs, index, reverse or index == 1) for index in range(len(inputs[1]))]
     sequences, *states = zip(*passes, strict=True)
-    return [carried(each) for each in (np.stack(sequences, 1), *map(np.stack, states))][: len(node.outputs)]
+    results = (np.stack(sequences, 1), *map(np.stack, states))
+    return [carried(each) if value.name else None for value, each in zip(node.outputs, results, strict=False)]
 
 
 def _pass(node: ir.Node, inputs: Inputs, index: int, backwards: bool) -> tuple[Array, Array, Array]:

@@ -30,9 +30,7 @@ def optional(inputs: Inputs, position: int) -> Any:
 
 def own_type(node: ir.Node, values: Any) -> Array:
     """`values` in the node's half-precision type, in which numpy rounds after every step."""
-    half = format_of(node.outputs[0])
-    assert half is not None
-    return half.narrow(np.asarray(values))
+    return next(filter(None, map(format_of, node.outputs))).narrow(np.asarray(values))
 
 
 def reduced_axes(node: ir.Node, rank: int, given: Array | None) -> list[int]:

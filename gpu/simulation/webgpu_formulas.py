@@ -122,7 +122,9 @@ def softmax(opset: int, node: ir.Node, inputs: Inputs) -> Array:
     return powers.reshape(scores.shape) if is_old else np.moveaxis(powers, -1, axis)
 
 
-def batch_norm(node: ir.Node, inputs: Inputs) -> Array:
+def batch_norm(node: ir.Node, inputs: Inputs) -> Array | None:
+    if len(node.outputs) > 1:
+        return None
     x = inputs[0]
     scale, shift, mean, variance = (each.reshape(-1, *[1] * (x.ndim - 2)) for each in inputs[1:])
     spread = FP16.round(variance + FP16.round(np.array(_epsilon(node), np.float32)))

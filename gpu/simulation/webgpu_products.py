@@ -150,7 +150,9 @@ def average_pool(node: ir.Node, inputs: Inputs) -> Array:
         for x in (image, np.ones_like(image[:1, :1]))
     )
     total = workgroup_sum(terms, _POOL_THREADS if terms.shape[-1] >= _POOL_THREADS else 1)
-    count = np.array(terms.shape[-1]) if node.attributes.get_int("count_include_pad") else counts.sum(axis=-1)
+    inside = standard_op(node.op_type, np.ones_like(image[:1, :1]), **node.attributes)
+    # Padding may count towards the divisor, but what `ceil_mode` adds never does.
+    count = np.where(inside > 0, np.round(counts.sum(axis=-1) / inside), 1)
     return np.asarray(total / FP16.round(count.astype(np.float32)))
 
 

@@ -122,6 +122,10 @@ KERNEL_CASES = {
     "pool with a ceiling": _case(
         "AveragePool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(x)", _normal(1, 4, 8, 8, mean=9000)
     ),
+    "pool that counts its padding": _case(
+        "AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], ceil_mode=1, count_include_pad=1>(x)",
+        _normal(1, 4, 8, 8, mean=3),
+    ),
     "padded pool": _case(
         'AveragePool<kernel_shape=[3,3], auto_pad="SAME_UPPER">(x)', _normal(1, 4, 8, 8, mean=9000)
     ),

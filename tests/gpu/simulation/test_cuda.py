@@ -117,6 +117,12 @@ def test_a_recurrent_layer_is_the_same_function_with_more_rounding(op, gates, di
     assert error(result["last"], exact["last"]) < 5e-3
 
 
+def test_a_recurrent_layer_may_omit_its_sequence():
+    body = '"", y = LSTM<hidden_size = 1>(x, w, w)'
+    model, feeds = graph(body, (3, 1, 1), w=normal(1, 4, 1)), {"x": normal(3, 1, 1)}
+    assert error(simulate(to_half(model), feeds, CUDA)["y"], run_reference(model, feeds)["y"]) < 1e-2
+
+
 FOLDS = {
     "an epsilon that vanishes": ("BatchNormalization<epsilon = 1e-8>(c, g, b, b, v)", 1e-5, 1e-10),
     "an epsilon that is subnormal": ("BatchNormalization<epsilon = 9e-8>(c, g, b, b, v)", 1e-3, 1e-10),
