@@ -82,9 +82,7 @@ def magnitudes(values: Array, bounds: Range, half: Format) -> Magnitudes:
     bits = sizes.view(np.uint32)
     # An odd stride does not fall in step with a power-of-two row length.
     sample = bits[:: (bits.size // _HISTOGRAM_SAMPLE) | 1]
-    exponents = (sample[sample != 0] >> 23).astype(np.intp) - (_FLOAT32_BIAS + LOWEST_BIN)
-    last = HIGHEST_BIN - LOWEST_BIN
-    histogram = np.bincount(np.minimum(np.maximum(exponents, 0), last), minlength=last + 1)
+    histogram = _histogram(sample)
     if bounds.peak == 0:
         return Magnitudes(0.0, 0, 0, histogram)
     # Positive floats sort like their bits, and subtracting 1 wraps the zeros round to the far end.
@@ -92,7 +90,21 @@ def magnitudes(values: Array, bounds: Range, half: Format) -> Magnitudes:
     smallest = float((bits.min() + np.uint32(1)).view(np.float32))
     limit = np.float32(half.vanishes_up_to).view(np.uint32)
     flushed = np.count_nonzero(bits < limit) if smallest <= half.vanishes_up_to else 0
+    # A sample could miss the very values that matter.
+    if overflowed and (beyond := math.ceil(math.log2(half.largest)) - LOWEST_BIN) < len(histogram):
+        large = np.abs(values[np.abs(values) >= half.overflows_from], dtype=np.float32)
+        histogram[beyond:] = _histogram(large[np.isfinite(large)].view(np.uint32))[beyond:]
+    for extreme in (smallest, bounds.peak):
+        index = min(max(math.frexp(extreme)[1] - 1, LOWEST_BIN), HIGHEST_BIN) - LOWEST_BIN
+        histogram[index] = max(histogram[index], 1)
     return Magnitudes(smallest, int(overflowed), int(flushed), histogram)
+
+
+def _histogram(bits: Array) -> Array:
+    """Of the magnitudes whose float32 bits these are."""
+    exponents = (bits[bits != 0] >> 23).astype(np.intp) - (_FLOAT32_BIAS + LOWEST_BIN)
+    last = HIGHEST_BIN - LOWEST_BIN
+    return np.bincount(np.minimum(np.maximum(exponents, 0), last), minlength=last + 1)
 
 
 @dataclass(frozen=True)

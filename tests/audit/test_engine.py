@@ -310,3 +310,12 @@ def test_a_failure_in_one_row_is_summarised_by_that_row_for_both_models(run_audi
     assert report.verdict == "unsafe"
     assert report.error < report.tolerance
     assert report.summary.count("error 1 in its worst row") == 2
+
+
+def test_a_histogram_counts_the_few_values_that_overflow(run_audit):
+    x = changed(normal(200, 512), np.s_[3, 5:8], 300)
+    square = next(
+        t for t in run_audit(OUTLIER.model(), {"x": x}).tensors if (t.graph, t.name) == ("original", "p")
+    )
+    assert square.histogram[16] == square.overflowed == 3
+    assert min(square.histogram) == max(-30, math.floor(math.log2(square.smallest)))

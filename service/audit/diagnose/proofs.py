@@ -55,7 +55,6 @@ class Scope:
         return [program, *(each for each in on_devices if each.departures.kernels)]
 
     def without_tf32(self) -> "Scope":
-        """For planning: no remedy gives an fp32 MatMul more digits, so TF32 would mislead the ranking."""
         return replace(self, arithmetics=tuple(WITHOUT_TF32.get(each, each) for each in self.arithmetics))
 
     def analyse(self, model: ir.Model) -> Analysis:

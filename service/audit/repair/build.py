@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from halfcheck.rewrites.chunk import chunk
+from halfcheck.rewrites.compensate import compensate
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.rescale import rescale
 from halfcheck.rewrites.structure import walk
@@ -24,7 +25,7 @@ def build(plan: Plan, rewritten: ir.Model, problem: Problem) -> Candidate:
     kept = {remedy.node for remedy in plan.kept_fp32}
     original, converter = problem.original, problem.orders.converter
     same_graph = rewritten is original.source and converter is original.converter and not original.is_upload
-    reshapes = plan.rescales or plan.chunks
+    reshapes = plan.rescales or plan.chunks or plan.compensated
     if same_graph and not reshapes and kept == original.kept_fp32:
         return Candidate(plan, original)
     if reshapes:
@@ -32,6 +33,8 @@ def build(plan: Plan, rewritten: ir.Model, problem: Problem) -> Candidate:
         nodes, names = {node.name: node for node in rewritten.graph.all_nodes()}, Names(rewritten)
         for remedy in plan.rescales:
             kept |= walk.names(rescale(nodes[remedy.node], remedy.exponents, names))
+        for product in plan.compensated:
+            kept |= walk.names(compensate(nodes[product.node], names))
         for split in plan.chunks:
             chunk(nodes[split.node], split.length, names, rewritten.opset_imports[""])
     return Candidate(plan, converter.convert(rewritten, kept))

@@ -23,14 +23,19 @@ class Costs:
         self._counts = counts
         self._flops = flops
 
-    def of_model(self, model: ir.Model) -> float:
-        counts, total = dict(self._counts), 0.0
+    def of_model(self, model: ir.Model, measured: Mapping[str | None, int] = {}) -> float:
+        """`measured` has the counts of this very graph's tensors, where a run has told them."""
+        counts, total = {**self._counts, **measured}, 0.0
+        folded: set[ir.Value] = set()
         for node in model.graph.all_nodes():
             read = [(value, self._count(value, counts)) for value in walk.float_inputs(node)]
-            # A tensor that a remedy added is as large as what it is made from.
-            like = max((count for value, count in read if value.const_value is None), default=1)
+            computed = [count for value, count in read if value.const_value is None and value not in folded]
+            # A tensor that a remedy added is taken to be as large as what it is made from.
+            like = max(computed or [count for _, count in read], default=1)
             written = [(v, counts.setdefault(v.name, like)) for v in node.outputs if walk.is_float(v)]
-            if node.op_type in _VIEWS or walk.bodies(node) or _is_epilogue(node):
+            if all(value is None or value in folded or walk.is_constant(value) for value in node.inputs):
+                folded.update(node.outputs)
+            if node.op_type in _VIEWS or node.outputs[0] in folded or walk.bodies(node) or _is_epilogue(node):
                 continue
             # A lookup reads only what it writes.
             moved = [*written, *(written if node.op_type in walk.MOVING_OPS - {"Cast"} else read)]

@@ -140,7 +140,7 @@ class Repair:
         return Problem(
             diagnosis.original.converted,
             self.orders,
-            diagnosis.scope.without_tf32(),
+            diagnosis.scope,
             seen.expectations,
             variants.expectations,
             [*seen.faults, *variants.faults],

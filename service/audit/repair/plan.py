@@ -65,6 +65,7 @@ class Risk(Enum):
     BRIDGE = "rounding between fp32 nodes", "These only carry values between fp32 nodes."
 
 
+_TF32 = "CUDA rounds the operands of an fp32 product to 11 bits, so two more products add what that loses."
 _PROTECTS = {
     Purpose.ACCURACY: "overflow or lost digits at these nodes",
     Purpose.NORM_RANGE: "overflow in a norm",
@@ -151,6 +152,8 @@ class Plan:
     kept_fp32: tuple[KeepFp32, ...] = ()
     refused: tuple[RuleSite, ...] = ()
     chunks: tuple[Chunk, ...] = ()
+    compensated: tuple[KeepFp32, ...] = ()
+    """The fp32 MatMuls and Convs that are made proof against TF32."""
     restores: tuple[Restore, ...] = ()
     """These come before the rules."""
 
@@ -167,6 +170,7 @@ class Plan:
             "keep_fp32": {each.origin for each in self.kept_fp32},
         }
         changed[chunk_sum.RULE.name] = {each.origin for each in self.chunks}
+        changed["compensate_tf32"] = {each.origin for each in self.compensated}
         for site in self.rules:
             changed.setdefault(site.rule.name, set()).update(site.replaces)
         return changed
@@ -201,6 +205,14 @@ class Plan:
                 f"A target sums in {half}, so this sum is split into parts of {chunk.length}, added in fp32."
             )
             yield _rule_record(RuleSite(chunk_sum.RULE, chunk.origin, reason), kept=True)
+        for kept in self.compensated:
+            yield Rewrite(
+                rule="compensate_tf32",
+                nodes=[kept.origin],
+                status="kept",
+                reason=_TF32,
+                protects="digits lost to TF32",
+            )
         for kept in self.kept_fp32:
             protects, reason = kept.risk.value
             yield Rewrite(

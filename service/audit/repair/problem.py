@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -36,7 +37,7 @@ class Orders:
 class Problem:
     original: Converted
     orders: Orders
-    scope: Scope
+    scope_with_tf32: Scope
     samples: Sequence[Expectation]
     """Those that are not held out."""
     variants: Sequence[Expectation]
@@ -44,6 +45,11 @@ class Problem:
     ranges: Ranges
     bounds: Analysis
     flops: Mapping[str, int]
+
+    @cached_property
+    def scope(self) -> Scope:
+        """TF32 has a remedy of its own, and would only mislead the ranking."""
+        return self.scope_with_tf32.without_tf32()
 
     @property
     def expectations(self) -> list[Expectation]:

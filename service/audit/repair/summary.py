@@ -1,10 +1,12 @@
 """What a report says of the fixed model."""
 
+import math
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from halfcheck.gpu.interpreter.cores import side_by_side
+from halfcheck.gpu.measure.paired import Measurement
 from halfcheck.service.audit import verdict
 from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.compare.comparison import Expectation, worst_of, worst_outputs
@@ -85,7 +87,7 @@ def fixed_model(
         doubts=doubts,
         proof=proof,
         # The estimate knows nothing of integer arithmetic.
-        price=None if diagnosis.original.quantised else _price(model, diagnosis),
+        price=None if diagnosis.original.quantised else _price(model, verification.measurement, diagnosis),
     )
 
 
@@ -98,24 +100,28 @@ def with_applied(findings: Sequence[Finding], plan: Plan) -> list[Finding]:
     ]
 
 
-def _price(model: ir.Model, diagnosis: Diagnosis) -> Price:
-    original, costs = diagnosis.original, costs_of(diagnosis)
-    models = (model, original.reference.model, original.converted.model)
-    fixed, in_fp32, plain = (costs.of_model(each) or 1 for each in models)
-    casts = [sum(node.op_type == "Cast" for node in each.graph.all_nodes()) for each in models]
-    weights = [
-        sum(
-            v.const_value.nbytes
-            for g in m.graphs()
-            for v in g.initializers.values()
-            if v.const_value and v.dtype != ir.DataType.STRING
-        )
-        or 1
-        for m in models
-    ]
+def _price(model: ir.Model, measurement: Measurement, diagnosis: Diagnosis) -> Price:
+    costs, in_fp32, plain = (
+        costs_of(diagnosis),
+        diagnosis.original.reference.model,
+        diagnosis.original.converted.model,
+    )
+    counts = {value.name: math.prod(measure.shape) for value, measure in measurement.tensors.items()}
+    cost = costs.of_model(model, counts) or 1
     return Price(
-        casts_added=max(0, casts[0] - casts[2]),
-        cost_against_fp32=fixed / in_fp32,
-        cost_against_plain=fixed / plain,
-        size_against_fp32=weights[0] / weights[1],
+        casts_added=max(0, _casts(model) - _casts(plain)),
+        cost_against_fp32=cost / (costs.of_model(in_fp32) or 1),
+        cost_against_plain=cost / (costs.of_model(plain) or 1),
+        size_against_fp32=(_weight_bytes(model) or 1) / (_weight_bytes(in_fp32) or 1),
+    )
+
+
+def _casts(model: ir.Model) -> int:
+    return sum(node.op_type == "Cast" for node in model.graph.all_nodes())
+
+
+def _weight_bytes(model: ir.Model) -> int:
+    weights = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    return sum(
+        weight.nbytes for weight in weights if weight is not None and weight.dtype != ir.DataType.STRING
     )

@@ -121,3 +121,10 @@ def test_a_norm_whose_stream_is_in_fp32_still_loads(run_audit):
         ["ReduceMean", "Sub", "unit", "scale"],
     ):
         assert run_audit(model, {"x": normal(4, 8)}, keep_fp32=kept, rewrites="none").fixed.verified
+
+
+def test_a_product_kept_in_fp32_keeps_its_digits_under_tf32(run_audit):
+    report = run_audit(deep_model(), {"h0": normal(64, 16)}, tolerance=3e-3)
+    assert report.verdict == "repaired" and run_of(report, "rewritten", "cuda").passed
+    assert any(rewrite.rule == "compensate_tf32" and "n3" in rewrite.nodes for rewrite in report.rewrites)
+    assert report.fixed.matmul_count == 12
