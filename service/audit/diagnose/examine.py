@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from halfcheck.gpu.interpreter.cores import side_by_side
 from halfcheck.gpu.measure.paired import Measurement, PairedRun, run_paired
 from halfcheck.gpu.measure.ranges import Ranges, Size, observe_ranges
 from halfcheck.gpu.runtime import RunError
@@ -86,39 +87,44 @@ def stress(diagnosis: Diagnosis, settings: AuditSettings, *, holds: bool) -> Dia
         return diagnosis
     if holds:
         diagnosis = replace(diagnosis, proof=scope.analyse(original.converted.model))
-    for alternatives in variants_of(diagnosis.samples.scenarios[0], scope.domain, settings.seed):
-        for variant in alternatives:
-            diagnosis = with_variant(diagnosis, variant)
-            if variant not in diagnosis.variants.rejected:
-                break
-    for variant in longer_runs(diagnosis.samples.scenarios[0], original.reference.model):
-        diagnosis = with_variant(diagnosis, variant)
+    first = diagnosis.samples.scenarios[0]
+    longer = ([variant] for variant in longer_runs(first, original.reference.model))
+    diagnosis = with_variants(diagnosis, [*variants_of(first, scope.domain, settings.seed), *longer])
     program = original.converted.program
     if diagnosis.proof and diagnosis.proof.gaps and diagnosis.variants.holds(scope.programs(program)):
         return with_breaking_input(diagnosis, program) or diagnosis
     return diagnosis
 
 
-def with_variant(diagnosis: Diagnosis, variant: Scenario) -> Diagnosis:
+def with_variants(diagnosis: Diagnosis, choices: Sequence[Sequence[Scenario]]) -> Diagnosis:
+    """Of each choice, the first variant that the model takes."""
     original, known = diagnosis.original, diagnosis.variants
-    try:
-        outputs, seen = observe_ranges(original.reference, variant.feeds)
-        expectation = _expect(original, variant, outputs, diagnosis.samples.expectations[0].judge)
-    except RunError as failure:
-        return replace(diagnosis, variants=replace(known, rejected={**known.rejected, variant: failure}))
-    program, faults = original.converted.program, known.faults
+    program, judge = original.converted.program, diagnosis.samples.expectations[0].judge
+
+    def run(alternatives: Sequence[Scenario]) -> Examination:
+        rejected = {}
+        for variant in alternatives:
+            try:
+                outputs, ranges = observe_ranges(original.reference, variant.feeds)
+                expectation = _expect(original, variant, outputs, judge)
+            except RunError as failure:
+                rejected[variant] = failure
+                continue
+            if diagnosis.proof:
+                expectation.compare(program)
+            return Examination((expectation,), ranges=ranges, rejected=rejected)
+        return Examination(rejected=rejected)
+
+    results = [known, *side_by_side(run, choices)]
+    expectations, faults = tuple(each for result in results for each in result.expectations), known.faults
     # One that fails on a sample would only show the same faults again, as would a second failing variant.
-    if (
-        diagnosis.proof
-        and not any(fault.harmful for fault in faults)
-        and not expectation.compare(program).passed
-    ):
-        paired = run_paired(program, variant.feeds, own_errors=True)
-        faults = _rounding_faults(original, expectation, paired, faults)
-    variants = Examination(
-        (*known.expectations, expectation), faults, known.ranges.join(seen), rejected=known.rejected
-    )
-    return replace(diagnosis, variants=variants)
+    for expectation in expectations[len(known.expectations) :] if diagnosis.proof else ():
+        if not any(fault.harmful for fault in faults) and not expectation.compare(program).passed:
+            paired = run_paired(program, expectation.scenario.feeds, own_errors=True)
+            faults = _rounding_faults(original, expectation, paired, faults)
+    ranges = Ranges.of(size for result in results for size in result.ranges.sizes.items())
+    rejected = {variant: failure for result in results for variant, failure in result.rejected.items()}
+    return replace(diagnosis, variants=Examination(expectations, faults, ranges, rejected=rejected))
 
 
 def with_breaking_input(diagnosis: Diagnosis, program: Program) -> Diagnosis | None:
@@ -136,7 +142,7 @@ def with_breaking_input(diagnosis: Diagnosis, program: Program) -> Diagnosis | N
         return not worst_of(programs, expectation).passed
 
     found = breaking_input(programs[-1], first.scenario, scope, sum(diagnosis.samples.flops.values()), fails)
-    return with_variant(diagnosis, found) if found else None
+    return with_variants(diagnosis, [[found]]) if found else None
 
 
 def _expect(original: Original, scenario: Scenario, outputs: Outputs, judge: metrics.Judge) -> Expectation:

@@ -1,19 +1,24 @@
 """Chooses a plan's rules, again after each rewrite, so that sites which overlapped get their turn."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
+from halfcheck.gpu.interpreter.cores import side_by_side
 from halfcheck.gpu.measure.ranges import Ranges, observe_ranges
 from halfcheck.rewrites.registry import RULES
 from halfcheck.rewrites.rule import Rule
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit import thresholds
+from halfcheck.service.audit.compare.comparison import Expectation
 from halfcheck.service.audit.repair import regions
 from halfcheck.service.audit.repair.plan import Plan, Risk
 from halfcheck.service.audit.repair.planner import Draft, draft_of
 from halfcheck.service.audit.repair.problem import Problem
+from halfcheck.service.audit.repair.reach import Reach
 from halfcheck.service.audit.repair.rules import Needs, apply_helpful
 
 _CHANGES_RESULTS = "It is not an identity, and it changes this model's results in fp32."
@@ -22,13 +27,20 @@ _CHANGES_RESULTS = "It is not an identity, and it changes this model's results i
 def choose_rules(problem: Problem, lower: Mapping[str, str], banned: Mapping[Rule, str]) -> Draft:
     source, ranges, bounds = problem.orders.source, problem.ranges, problem.bounds
     if source is not problem.original.source:
-        ranges, bounds = _observe(problem, source)[0], problem.scope.analyse(source)
+        ranges, bounds = _observe(problem, source, problem.expectations)[0], problem.scope.analyse(source)
     draft = draft_of(problem, Plan(), source, problem.reach(source, ranges, bounds))
+    telling = _telling(problem, draft.reach)
     for _ in range(thresholds.RULE_ROUNDS):
-        plan, model = apply_helpful(draft.model, draft.plan, _needs(draft, lower, banned), problem)
+        plan, model = apply_helpful(
+            draft.model,
+            draft.plan,
+            _needs(draft, lower, banned),
+            problem.orders.converter,
+            [each.scenario for each in telling],
+        )
         if model is draft.model:
             return replace(draft, plan=plan)
-        ranges, used_in_fp32 = _observe(problem, model)
+        ranges, used_in_fp32 = _observe(problem, model, telling)
         if used_in_fp32 > thresholds.INEXACT_RULES_MAY_USE and not all(
             site.rule.exact for site in plan.rules
         ):
@@ -44,11 +56,27 @@ def _needs(draft: Draft, lower: Mapping[str, str], banned: Mapping[Rule, str]) -
     return Needs(regions.by_node([*draft.regions, large]), draft.reach, lower, banned)
 
 
-def _observe(problem: Problem, model: ir.Model) -> tuple[Ranges, float]:
+def _observe(problem: Problem, model: ir.Model, expectations: Sequence[Expectation]) -> tuple[Ranges, float]:
     """With the share of the tolerance that the graph uses up before anything is rounded."""
-    program, ranges, used = problem.orders.converter.program(model).unrounded(), Ranges(), 0.0
-    for expectation in problem.expectations:
-        outputs, seen = observe_ranges(program, expectation.scenario.feeds)
-        ranges = ranges.join(seen)
-        used = max(used, expectation.compare_outputs(outputs, detailed=False).tolerance_used)
-    return ranges, used
+    program = problem.orders.converter.program(model).unrounded()
+
+    def run(expectation: Expectation) -> tuple[Ranges, float]:
+        outputs, ranges = observe_ranges(program, expectation.scenario.feeds)
+        return ranges, expectation.compare_outputs(outputs, detailed=False).tolerance_used
+
+    results = side_by_side(run, expectations)
+    return Ranges.of(size for ranges, _ in results for size in ranges.sizes.items()), max(
+        used for _, used in results
+    )
+
+
+def _telling(problem: Problem, reach: Reach) -> list[Expectation]:
+    """A longer run costs most, and tells only of ranges, which a plan for the bounds does not need."""
+
+    def size(expectation: Expectation) -> int:
+        return sum(
+            np.size(value) for value in expectation.scenario.feeds.values() if isinstance(value, np.ndarray)
+        )
+
+    limit = size(problem.samples[0]) if reach.to_the_proof else math.inf
+    return [*problem.samples, *(variant for variant in problem.variants if size(variant) <= limit)]

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -76,10 +77,18 @@ class Repair:
             self.options.fixed,
             found.candidate.converted,
         )
-        with files.draft_of(converted.model, output, diagnosis.samples.expectations[0]) as draft:
+        samples, is_named = diagnosis.samples, isinstance(self.options.rewrites, list)
+        # The file of a model that fails in simulation could only fail too.
+        worth_writing = is_named or found.holds or samples.holds([converted.program])
+        writing = (
+            files.draft_of(converted.model, output, samples.expectations[0])
+            if worth_writing
+            else nullcontext()
+        )
+        with writing as draft:
             verification = verify(draft, converted, diagnosis, self.trial, held_out, self.targets)
-            wanted = verification.passed or isinstance(self.options.rewrites, list)
-            if output and wanted:
+            wanted = verification.passed or is_named
+            if draft and output and wanted:
                 files.publish(draft, output)
         proof = self._proof(found) if verification.passed else None
         return Fix(replace(found, proof=proof), verification, bool(output and wanted), diagnosis, held_out)

@@ -12,8 +12,9 @@ from halfcheck.rewrites.registry import RULES
 from halfcheck.rewrites.rule import Proposal, Purpose, Refusal, Rule
 from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.inputs.scenario import Scenario
+from halfcheck.service.audit.models.conversion import Converter
 from halfcheck.service.audit.repair.plan import Gain, Plan, Risk, RuleSite
-from halfcheck.service.audit.repair.problem import Orders, Problem
+from halfcheck.service.audit.repair.problem import Orders
 from halfcheck.service.audit.repair.reach import Reach
 from halfcheck.service.audit.repair.regions import Region
 from halfcheck.service.audit.repair.sites import measure_sites
@@ -102,7 +103,9 @@ class Needs:
         return False, "It does not measurably lower the error.", gain
 
 
-def apply_helpful(model: ir.Model, earlier: Plan, needs: Needs, problem: Problem) -> tuple[Plan, ir.Model]:
+def apply_helpful(
+    model: ir.Model, earlier: Plan, needs: Needs, converter: Converter, scenarios: Sequence[Scenario]
+) -> tuple[Plan, ir.Model]:
     """`model` has the rules of `earlier` applied. A site that was measured then is not measured again."""
     settled = {(site.rule, site.root) for site in earlier.refused if site.gain}
     wanted, applied, refused = [], [], []
@@ -116,9 +119,7 @@ def apply_helpful(model: ir.Model, earlier: Plan, needs: Needs, problem: Problem
             elif (rule, origin(outcome.root)) not in settled:
                 wanted.append(outcome)
     measured = [proposal for proposal in wanted if not needs.is_sure(proposal)]
-    gains = measure_sites(
-        model, measured, [each.scenario for each in problem.expectations], problem.orders.converter
-    )
+    gains = measure_sites(model, measured, scenarios, converter)
     chosen = []
     mended_by: dict[ir.Node, Rule] = {}
     for proposal in wanted:

@@ -48,3 +48,10 @@ def fp32_nodes(model: ir.Model) -> list[str]:
         and any(v.dtype == FLOAT for v in node.outputs)
     )
     return [name for name in dict.fromkeys(in_fp32) if name not in rescaled]
+
+
+def weight_bytes(model: ir.Model) -> int:
+    weights = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    return sum(
+        weight.nbytes for weight in weights if weight is not None and weight.dtype != ir.DataType.STRING
+    )

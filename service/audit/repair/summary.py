@@ -112,16 +112,9 @@ def _price(model: ir.Model, measurement: Measurement, diagnosis: Diagnosis) -> P
         casts_added=max(0, _casts(model) - _casts(plain)),
         cost_against_fp32=cost / (costs.of_model(in_fp32) or 1),
         cost_against_plain=cost / (costs.of_model(plain) or 1),
-        size_against_fp32=(_weight_bytes(model) or 1) / (_weight_bytes(in_fp32) or 1),
+        size_against_fp32=(shares.weight_bytes(model) or 1) / (shares.weight_bytes(in_fp32) or 1),
     )
 
 
 def _casts(model: ir.Model) -> int:
     return sum(node.op_type == "Cast" for node in model.graph.all_nodes())
-
-
-def _weight_bytes(model: ir.Model) -> int:
-    weights = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
-    return sum(
-        weight.nbytes for weight in weights if weight is not None and weight.dtype != ir.DataType.STRING
-    )

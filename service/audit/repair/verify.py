@@ -24,6 +24,7 @@ from halfcheck.service.audit.models.conversion import Converted
 from halfcheck.service.audit.models.load import load_model
 from halfcheck.service.audit.models.presumed import Ruin
 from halfcheck.service.audit.repair import files
+from halfcheck.service.audit.repair.shares import weight_bytes
 from halfcheck.service.audit.report.base import Evidence
 from halfcheck.service.audit.report.figures import count, error
 from halfcheck.service.audit.report.repair import Check
@@ -49,62 +50,65 @@ class Verification:
 
 
 def verify(
-    path: Path,
+    path: Path | None,
     converted: Converted,
     diagnosis: Diagnosis,
     trial: Trial,
     held_out: Sequence[Scenario],
     targets: Targets,
 ) -> Verification:
-    """`path` holds `converted`."""
+    """`path` holds `converted`. It is None for one that has failed in simulation, and was not written."""
     original, expectations = diagnosis.original, diagnosis.samples.expectations
-    size = sum(file.stat().st_size for file in files.parts(path))
-    checker = _full_checker(path, original.upload)
+    is_original = converted is original.converted
+    size = sum(file.stat().st_size for file in files.parts(path)) if path else weight_bytes(converted.model)
     # ONNX Runtime takes as long to load the file as the simulation does, and needs no Python for it.
     with ThreadPoolExecutor(1) as beside:
-        known = trial.runtime if converted is original.converted else None
-        runtime = beside.submit(lambda: known or run_in_runtime(path, converted, expectations[0]))
+        known = trial.runtime if is_original else None
+        loading = beside.submit(lambda: _load_checks(path, converted, diagnosis, known) if path else [])
         if size > _SIDE_BY_SIDE_UP_TO_BYTES:
-            wait([runtime])  # Each holds its own copy of the weights.
-        if converted is original.converted:
-            measurement, in_fp32 = (
-                diagnosis.samples.measurement,
-                compare_all(original.reference, expectations),
-            )
-        else:
-            measured = (
-                each.measure(converted.program, own_errors=False).measurement for each in expectations
-            )
-            measurement = reduce(Measurement.join, measured)
-            in_fp32 = compare_all(converted.program.unrounded(), expectations)
+            wait([loading])  # Each holds its own copy of the weights.
+        measured = (each.measure(converted.program, own_errors=False).measurement for each in expectations)
+        measurement = diagnosis.samples.measurement if is_original else reduce(Measurement.join, measured)
+        in_fp32 = compare_all(
+            original.reference if is_original else converted.program.unrounded(), expectations
+        )
         interface, simulated = _simulate_file(path, converted, expectations)
-    is_original = converted is original.converted
     on_devices = (
         trial.on_devices
         if is_original and not targets.runs_any
         else run_on_devices(targets, converted, expectations, path)
     )
-    checks = [checker, _runtime_check(runtime.result()), interface, *_simulation_checks(simulated, held_out)]
-    checks += _lost_constants(diagnosis)
+    checks = [
+        *loading.result(),
+        *interface,
+        *_simulation_checks(simulated, held_out),
+        *_lost_constants(diagnosis),
+    ]
     checks += [
         _device_check(run) for run in on_devices if run.precision == "fp16" and run.target in targets.required
     ]
     return Verification(checks, size, simulated, in_fp32, on_devices, measurement)
 
 
+def _load_checks(
+    path: Path, converted: Converted, diagnosis: Diagnosis, known: RuntimeRun | None
+) -> list[Check]:
+    runtime = known or run_in_runtime(path, converted, diagnosis.samples.expectations[0])
+    return [_full_checker(path, diagnosis.original.upload), _runtime_check(runtime)]
+
+
 def _simulate_file(
-    path: Path, converted: Converted, expectations: Sequence[Expectation]
-) -> tuple[Check, list[Comparison]]:
-    """A model that fails already is not read again: its file could only fail too."""
-    results = compare_all(converted.program, expectations)
-    model = converted.model
-    if all(result.passed for result in results):
-        try:
-            model = load_model(path).model
-        except HalfcheckError as refusal:
-            return Check(name="reloads", passed=False, detail=str(refusal)), results
-        results = compare_all(converted.converter.program(model), expectations)
-    return _same_ports(model, converted), results
+    path: Path | None, converted: Converted, expectations: Sequence[Expectation]
+) -> tuple[list[Check], list[Comparison]]:
+    if path is None:
+        return [], compare_all(converted.program, expectations)
+    try:
+        model = load_model(path).model
+    except HalfcheckError as refusal:
+        return [Check(name="reloads", passed=False, detail=str(refusal))], compare_all(
+            converted.program, expectations
+        )
+    return [_same_ports(model, converted)], compare_all(converted.converter.program(model), expectations)
 
 
 def _simulation_checks(results: Sequence[Comparison], held_out: Sequence[Scenario]) -> Iterator[Check]:

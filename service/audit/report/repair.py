@@ -72,6 +72,7 @@ class FixedModel(Record):
     fp32_nodes: list[str]
     """Original names."""
     size_bytes: int
+    """Of its file, or of its weights if it failed in simulation and so was never written."""
     confidence: Confidence | None = None
     doubts: list[Doubt] = []
     proof: Proof | None = None
