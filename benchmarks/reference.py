@@ -36,7 +36,8 @@ from halfcheck.service.audit.thresholds import QUANTISED_MAY_USE
 
 _PEAK_MEMORY = """
 import resource, subprocess, sys
-assert subprocess.run(sys.argv[1:], capture_output=True).returncode in (0, 1), sys.argv
+done = subprocess.run(sys.argv[1:], capture_output=True, text=True)
+assert done.returncode in (0, 1), done.stderr
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
