@@ -10,7 +10,7 @@ from halfcheck.service.audit.report.confidence import Doubt, Proof, ProofGap
 from halfcheck.service.audit.report.findings import ErrorSource
 from halfcheck.service.audit.report.repair import Check, Price, Tradeoff
 from halfcheck.service.gate import Policy
-from tests.dashboard.harness import changed, download, traces
+from tests.dashboard.harness import changed, traces
 from tests.service.harness import store_done
 
 DOUBT = Doubt(reason="Every input was generated.", remedy="Give real ones with `--inputs`.")
@@ -65,7 +65,9 @@ def test_the_price_the_changes_and_the_block_list(page, site, repaired):
         repaired.findings[0], applied=[kept.rule], command="halfcheck audit model.onnx --seed 3"
     )
     skipped = Check(name="cuda", passed=False, evidence="not_run", detail="It has no kernel.")
-    fixed = changed(repaired.fixed, checks=[skipped], price=price, fp32_nodes=["a", "b\nc"])
+    fixed = changed(
+        repaired.fixed, checks=[skipped], price=price, block_list=["a", "d"], fp32_nodes=["a", "b\nc"]
+    )
     site.open_report(page, changed(repaired, fixed=fixed, rewrites=[kept], findings=[finding]))
 
     expect(page.locator("#changes")).to_have_text(f"{kept.rule} at 1 node, against a made-up fault")
@@ -74,7 +76,10 @@ def test_the_price_the_changes_and_the_block_list(page, site, repaired):
     expect(page.locator("#checks li")).to_have_text("CUDA Not runIt has no kernel.")
     expect(page.locator(".handout")).to_contain_text("0 of 1 check passed, 1 not run")
     expect(page.locator("#price")).to_contain_text("1.10\N{MULTIPLICATION SIGN} that of the plain conversion")
-    assert json.loads(download(page, "Save as JSON", "button").path().read_text()) == fixed.fp32_nodes
+    for field in ("fp32_nodes", "block_list"):
+        with page.expect_download() as started:
+            page.locator(f"[data-save={field}]").click()
+        assert json.loads(started.value.path().read_text()) == getattr(fixed, field)
 
 
 def test_spread_error_shows_its_sources_and_a_way_out(page, site, unsafe):

@@ -30,8 +30,10 @@ def group_by_cause(findings: list[Finding]) -> list[Cause]:
 def applied_rewrites(report: Report, finding: Finding) -> list[Rewrite]:
     """One for each rule. A rule may be recorded at a neighbour of the finding's node."""
     kept = [rewrite for rewrite in report.rewrites if rewrite.status == "kept"]
-    named = {rewrite.rule: rewrite for rewrite in reversed(kept) if rewrite.rule in finding.applied}
-    return list((named | {r.rule: r for r in kept if finding.node in r.nodes}).values())
+    named = [rewrite for rewrite in kept if rewrite.rule in finding.applied or finding.node in rewrite.nodes]
+    # Of a rule's entries, the nearest comes last and so gives the reason.
+    named.sort(key=lambda each: (finding.node in each.nodes, not set(finding.nodes).isdisjoint(each.nodes)))
+    return list({rewrite.rule: rewrite for rewrite in named}.values())
 
 
 def peak_at(node: str, finding: Finding, peaks: dict[str, float]) -> float | None:

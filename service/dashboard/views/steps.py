@@ -20,6 +20,12 @@ class SteppedRun:
         device = "" if self.run.device == "simulated" else f" on {formatting.device(self.run.device)}"
         return formatting.label(self.run.graph) + device
 
+    @property
+    def legend(self) -> str:
+        if self.run.device == "simulated":
+            return self.title
+        return f"{self.title} ({'software adapter' if self.run.hardware is False else self.run.evidence})"
+
 
 def stepped_runs(report: Report) -> list[SteppedRun]:
     found = []

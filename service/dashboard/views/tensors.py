@@ -39,13 +39,14 @@ def browser_data(report: Report) -> dict[str, Any]:
         ],
         "blamed_tensors": [finding.tensor for finding in report.findings],
         "fp32_nodes": report.fixed.fp32_nodes if report.fixed else [],
+        "block_list": report.fixed and report.fixed.block_list,
         "tradeoffs": [[point.cost_against_fp32, json_number(point.error)] for point in report.tradeoffs],
         "nodes_to_exclude": report.reference.nodes_to_exclude if report.reference else [],
         "restored": report.reference
         and [[point.restored, json_number(point.error)] for point in report.reference.curve],
         "steps": [
             {
-                "name": each.title,
+                "name": each.legend,
                 "graph": each.run.graph,
                 "simulated": each.run.device == "simulated",
                 "points": [[point.step, json_number(point.error)] for point in each.steps.errors],
