@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from halfcheck.service.audit.options import AuditSettings
 from halfcheck.service.dashboard import render_html
 from halfcheck.service.dashboard.formatting import number
+from halfcheck.service.dashboard.views.options import without_flags
 from tests.dashboard.harness import changed, exported_rows, tab_to, traces, wait_for_plots
 
 NAMES = "#node-table td.name"
@@ -18,8 +19,8 @@ NAMES = "#node-table td.name"
 def test_a_finding_has_its_numbers_remedy_and_diagrams(page, site, repaired):
     site.open_report(page, repaired)
     finding, card = repaired.findings[0], page.locator("#finding-1")
-    expect(page.locator("#verdict")).to_contain_text(repaired.basis)
-    for text in (finding.node, finding.message, finding.remedy, number(finding.peak)):
+    expect(page.locator("#verdict")).to_contain_text(without_flags(repaired.basis))
+    for text in (finding.node, finding.message, without_flags(finding.remedy), number(finding.peak)):
         expect(card).to_contain_text(text)
     before, after = card.locator(".diagram").all()
     expect(before.locator(".focus .op").first).to_have_text("Pow")
@@ -121,7 +122,7 @@ def test_the_table_pages_and_the_csv_holds_every_match(page, site, repaired):
 def test_each_verdict_offers_only_what_exists(page, site, safe, unsafe):
     site.open_report(page, safe)
     expect(page.locator("#verdict .badge").first).to_have_text("Safe")
-    expect(page.get_by_text("On generated inputs only")).to_be_visible()
+    expect(page.get_by_text("On generated inputs only", exact=True)).to_be_visible()
     expect(page.get_by_role("link", name="Download fp16 model")).to_be_visible()
     expect(page.locator(".culprits")).to_have_count(0)
 
