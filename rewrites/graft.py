@@ -138,9 +138,11 @@ class _Copier:
             if shape is not None and value.graph is not self._home:
                 # The same made-up name of a size can mean two sizes in the two models.
                 shape = ir.Shape([size if isinstance(size, int) else None for size in shape])
-            copy = ir.Value(name=value.name, type=value.type, shape=shape, const_value=value.const_value)
+            # Shape inference leaves a value on some results too, which does not make them initializers.
+            stored = value.const_value if value.producer() is None else None
+            copy = ir.Value(name=value.name, type=value.type, shape=shape, const_value=stored)
             self._copies[value] = copy
-            self.constants += [copy] if value.const_value is not None else []
+            self.constants += [copy] if stored is not None else []
         return self._copies[value]
 
     def node(self, node: ir.Node) -> ir.Node:

@@ -119,3 +119,12 @@ def test_a_relu_that_the_quantiser_dropped_stays_with_its_conv(matched, tmp_path
     twins = [[node.name for node in reversed(region.reference_nodes)] for region in regions_of(matching)]
     assert twins == [["conv0", "relu0"], ["conv1", "relu1"], ["pool"], ["conv2"]]
     assert max(own.errors.values()) < 0.05
+
+
+def test_a_result_whose_value_inference_knows_stays_a_result(matched):
+    source = graph("c = Neg(k) m = Mul(x, c) y = Tanh(m)", k=2.0)
+    matching, _ = matched(source, source)
+    for model in (matching.graft.candidate, matching.graft.reference):
+        model.graph[0].outputs[0].const_value = ir.tensor(np.float32(-2))
+    for restored in ([], matching.bases):
+        assert error_between(ir.to_proto(matching.graft.model(restored)[0]), source, X) == 0
