@@ -7,8 +7,7 @@ import pytest
 
 from halfcheck.service.audit import AuditOptions, audit
 from tests.dashboard import chromium
-from tests.dashboard.harness import serving, write_hostile_model
-from tests.service.harness import PATIENCE
+from tests.dashboard.harness import WAIT_MS, serving, write_hostile_model
 from tests.support import parse, require
 
 
@@ -30,7 +29,7 @@ def serve(tmp_path):
 def page(browser, serve):
     """A tab that fails its test on any script error or console error. It closes before the servers stop."""
     context = browser.new_context(viewport={"width": 1280, "height": 900}, locale="en-US", timezone_id="UTC")
-    context.set_default_timeout(PATIENCE * 1000)
+    context.set_default_timeout(WAIT_MS)
     tab = context.new_page()
     tab.complaints = []
     tab.on("pageerror", lambda error: tab.complaints.append(str(error)))

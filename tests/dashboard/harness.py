@@ -18,7 +18,8 @@ from halfcheck.service.settings import Settings
 from tests.service.harness import store_done
 from tests.support import parse
 
-expect.set_options(timeout=60_000)
+WAIT_MS = 60_000
+expect.set_options(timeout=WAIT_MS)
 
 # Each is harmless text that would become an element, a link or a formula if it were not escaped.
 HOSTILE = {
