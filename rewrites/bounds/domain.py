@@ -14,7 +14,7 @@ class InputKind(StrEnum):
     """0 where kept, and far below elsewhere. A `low` of -inf means that value itself."""
     LENGTHS = "lengths"
     COUNTS = "counts"
-    """Integers that decide a shape or a number of steps."""
+    """Values that decide a shape or a number of steps, which a search leaves alone."""
     INTEGERS = "integers"
     FLOATS = "floats"
 

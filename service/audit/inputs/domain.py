@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from halfcheck.gpu.interpreter.steps import with_series
 from halfcheck.rewrites.bounds import Domain, InputKind, InputRange, table_limits
+from halfcheck.rewrites.structure.chains import sets_a_length
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.inputs.roles import Kind, Role, role_of
 from halfcheck.service.audit.inputs.scenario import Scenario
@@ -59,6 +60,8 @@ def domain_of(
         inputs[name] = _default_range(value, role, [a for s in samples for a in _arrays(s, value)])
         if name in ranges:
             inputs[name] = _given_range(value, inputs[name], ranges[name], samples)
+        if role.kind == Kind.SETTING and any(map(sets_a_length, value.consumers())):
+            inputs[name] = replace(inputs[name], kind=InputKind.COUNTS)
         caches += [name] * (role.kind == Kind.PAST)
     shapes, seen, aliases = _dimensions({name: values[name] for name in inputs}, inputs, samples)
     inputs = {name: replace(each, dims=shapes.get(name)) for name, each in inputs.items()}

@@ -208,6 +208,9 @@ class _Maker:
         if not now:
             return
         factor = min(self._affordable(name, dims, now) for name, dims in shapes.items())
+        if any(each.kind == InputKind.COUNTS for each in self._domain.inputs.values()):
+            # The model makes sizes of its own, such as speech from phonemes, and they grow too.
+            factor = min(factor, 2)
         # Whole multiples keep what a stride or a patch must divide.
         factor = math.floor(factor) if factor >= 2 else factor
         for sizes in ({dim: int(size * max(factor, 1)) for dim, size in now.items()}, dict.fromkeys(now, 1)):

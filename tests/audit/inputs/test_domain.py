@@ -9,6 +9,7 @@ from halfcheck.rewrites.bounds import InputKind
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.inputs.domain import describe_domain, domain_of
 from halfcheck.service.audit.inputs.scenario import Scenario
+from halfcheck.service.audit.inputs.search import search
 from tests.rewrites.bounds.random_graphs import CONSTANTS, prepared
 
 TEXT = """g (int64[batch,seq] ids, int64[batch,seq] mask, int64[batch] step) => (float[batch,seq,4] y) {{
@@ -98,3 +99,14 @@ def test_two_sizes_under_one_name_are_kept_apart_and_a_cache_may_be_empty(tmp_pa
     assert [each.dims for each in domain.inputs.values()] == [("b", "n", 2), ("b", "past:1", 2)]
     assert domain.max_dims == {"b": 8192, "n": 9, "past:1": 9}
     assert domain.may_be_empty == {"past:1"}
+
+
+def test_a_setting_that_decides_a_length_is_left_out_of_the_search(tmp_path):
+    graph = """g (float[n] x, float[1] speed) => (int64[?] y) {
+        e = Exp(x); d = Mul(e, speed); c = Ceil(d); t = ReduceSum<keepdims=0>(c); i = Cast<to=7>(t)
+        y = Range(axis0, i, axis1)
+    }"""
+    sample = Scenario("first", {"x": np.ones(9, np.float32), "speed": np.ones(1, np.float32)})
+    domain, speeds = domain_of(prepared(graph, tmp_path, **CONSTANTS), [sample], {}, {}), []
+    search(domain, sample, 0, 20, lambda feeds: (speeds.append(feeds["speed"].item()), 1.0))
+    assert (domain.inputs["speed"].high, speeds) == (4, [1] * 20)
