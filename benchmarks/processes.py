@@ -3,10 +3,15 @@
 import os
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 HALFCHECK = Path(sys.executable).with_name("halfcheck")
 
@@ -21,25 +26,44 @@ class Cost:
     seconds: float
     megabytes: float
     """The peak resident memory of the largest process involved."""
+    first_line_seconds: float
+    """Until it printed anything."""
+    private_megabytes: float
+    """The same peak without mapped files, which the system can drop. Sampled ten times a second."""
 
 
-def measure(command: Sequence[str | Path], repeats: int = 1) -> Cost:
-    """The fastest of the runs."""
-    costs = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
-        # An installed package has its bytecode, so a checkout must be allowed to keep it too.
-        environment.pop("PYTHONDONTWRITEBYTECODE", None)
-        process = subprocess.Popen(
-            command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment
-        )
+def measure(command: Sequence[str | Path], repeats: int = 1, allowed: Collection[int] = (0,)) -> Cost:
+    """The fastest of the runs. `allowed` are the exit statuses that it may end with."""
+    return min((_measure_once(command, allowed) for _ in range(repeats)), key=lambda cost: cost.seconds)
+
+
+def _measure_once(command: Sequence[str | Path], allowed: Collection[int]) -> Cost:
+    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+    # An installed package has its bytecode, so a checkout must be allowed to keep it too.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    started, ended = time.perf_counter(), threading.Event()
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment)
+    with ThreadPoolExecutor(1) as beside, process.stdout as output:
+        private = beside.submit(_private_peak, psutil.Process(process.pid), ended)
+        output.readline()
+        first_line = time.perf_counter() - started
+        output.read()
         _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            raise SystemExit(f"Exit status {process.returncode}: {' '.join(map(str, command))}")
-        costs.append(Cost(time.perf_counter() - started, usage.ru_maxrss / 1024))
-    return min(costs, key=lambda cost: cost.seconds)
+        seconds = time.perf_counter() - started
+        ended.set()
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode not in allowed:
+        raise SystemExit(f"Exit status {process.returncode}: {' '.join(map(str, command))}")
+    return Cost(seconds, usage.ru_maxrss / 1024, first_line, private.result() / 2**20)
+
+
+def _private_peak(process: psutil.Process, ended: threading.Event) -> int:
+    peak = 0
+    while not ended.wait(0.1):
+        with suppress(psutil.NoSuchProcess):
+            memories = (each.memory_info() for each in (process, *process.children(recursive=True)))
+            peak = max(peak, *(memory.rss - memory.shared for memory in memories))
+    return peak
 
 
 def floor_command(model: Path, sample: Path) -> list[str | Path]:

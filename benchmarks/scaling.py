@@ -77,11 +77,10 @@ def start_up() -> None:
 
 
 def weights() -> None:
-    blocks, width = 36, 4096
+    blocks, width = 120, 4096
     cost, size = audit_stack(blocks * _NODES_PER_BLOCK, width, 4), blocks * width**2 * 4 / 2**20
-    print(
-        f"{size:,.0f} MB of weights: {cost.seconds:.0f} s, {cost.megabytes / size:.1f}x their size in memory"
-    )
+    share = cost.private_megabytes / size
+    print(f"{size:,.0f} MB of weights: {cost.seconds:.0f} s, {share:.1f}x their size in private memory")
 
 
 PARTS = {

@@ -7,6 +7,8 @@ AutoCast's model is left in FOLDER, for `benchmarks.accuracy` to score.
 """
 
 import argparse
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,13 +16,40 @@ from benchmarks.autocast import autocast_command
 from benchmarks.models import NAMES
 from benchmarks.processes import audit_command, floor_command, measure
 
+_BOUNDS = """
+import sys, time, numpy
+from halfcheck.rewrites.bounds import analyse
+from halfcheck.service.audit.inputs.domain import domain_of
+from halfcheck.service.audit.inputs.scenario import Scenario
+from halfcheck.service.audit.models.load import load_model
+model = load_model(sys.argv[1]).model
+domain = domain_of(model, [Scenario("", dict(numpy.load(sys.argv[2])))], {}, {})
+started = time.perf_counter()
+analyse(model, domain)
+print(time.perf_counter() - started)
+"""
+_COLUMNS = (
+    *("Model", "Floor", "Audit", "Time / floor", "Memory / floor", "First verdict / floor"),
+    *("No repair / floor", "Bounds / floor", "One core / two", "AutoCast", "AutoCast / audit"),
+)
+_REPEAT_UNDER_S = 10
+
 
 def row(folder: Path, autocast: Path | None, scratch: Path) -> list[str]:
     model, sample = folder / "model.onnx", folder / "plan.npz"
-    floor = measure(floor_command(model, sample), repeats=2)
-    audit = measure(audit_command(model, [sample], scratch / "fixed.onnx"), repeats=2)
+    command = audit_command(model, [sample], scratch / "fixed.onnx")
+    floor, audit = measure(floor_command(model, sample), repeats=3), measure(command)
+    if audit.seconds < _REPEAT_UNDER_S:
+        audit = min(audit, measure(command), key=lambda cost: cost.seconds)
+    unrepaired = measure([*command, "--rewrites", "none"], allowed=(0, 1))
+    bounds = float(subprocess.check_output([sys.executable, "-c", _BOUNDS, model, sample]))
+    one_core = measure(["taskset", "--cpu-list", "0", *command])
     cells = [folder.name, *(f"{cost.seconds:.1f} s, {cost.megabytes:,.0f} MB" for cost in (floor, audit))]
     cells += [f"{audit.seconds / floor.seconds:.1f}x", f"{audit.megabytes / floor.megabytes:.1f}x"]
+    cells += [
+        f"{time / floor.seconds:.1f}x" for time in (audit.first_line_seconds, unrepaired.seconds, bounds)
+    ]
+    cells.append(f"{one_core.seconds / audit.seconds:.1f}x")
     if autocast is None:
         return [*cells, "not run", ""]
     other = measure(autocast_command(autocast, model, sample, folder / "autocast.onnx"))
@@ -37,8 +66,8 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", default=NAMES)
     parser.add_argument("--autocast", type=Path, metavar="ENVIRONMENT")
     arguments = parser.parse_args()
-    print("| Model | Floor | Audit | Time / floor | Memory / floor | AutoCast | AutoCast / audit |")
-    print("|---" * 7 + "|")
+    print(f"| {' | '.join(_COLUMNS)} |")
+    print("|---" * len(_COLUMNS) + "|")
     for name in arguments.names:
         with tempfile.TemporaryDirectory() as scratch:
             print(

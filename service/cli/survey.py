@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from halfcheck.service.audit import HalfcheckError
+from halfcheck.service.audit import HalfcheckError, UnusableInputError
 from halfcheck.service.audit.models.exports import Member, members
 from halfcheck.service.audit.models.locate import opened
 from halfcheck.service.cli.auditing import Request, fetched
@@ -62,6 +62,9 @@ def _audit(folder: Path, member: Member, flags: dict[str, Any]) -> tuple[int, li
             report, folder / member.name, request.options.fixed, quiet=not flags["verbose"]
         )
     except HalfcheckError as error:
+        # An export's encoder has no next step, and is audited for the one that it has.
+        if flags["steps"] and isinstance(error, UnusableInputError):
+            return _audit(folder, member, flags | {"steps": None})
         return error.exit_status, [str(error)]
     verdict = qualified(report.verdict, verdict_confidence(report))
     return int(not result.passed), [figure(report.error), verdict, "PASS" if result.passed else "FAIL"]

@@ -21,9 +21,10 @@ def task_remarks(report: Report) -> list[Remark]:
 
 
 def step_remarks(report: Report) -> list[Remark]:
-    """For each run, the sample that goes wrong first."""
+    """For each run, the sample that goes wrong first. The model that the verdict stands on comes first."""
     remarks = []
-    for run in _shown_runs(report):
+    leading = "rewritten" if report.verdict == "repaired" else "original"
+    for run in sorted(_shown_runs(report), key=lambda run: run.graph != leading):
         results = [(each.sample, each.steps) for each in run.samples if each.steps]
         if results:
             sample, steps = min(results, key=lambda pair: _first_trouble(pair[1]))

@@ -102,10 +102,10 @@ class _Summary(Screen):
         # In order of what a reader needs.
         everything = max(len(each.entries) for each in sections)
         wishes: list[Wish] = [
-            *[(errors, 1, True), (confidence, 1, True), (runs, 7, False), (checks, 2, True)],
-            *[(errors, 5, False), (confidence, 3, True), (tradeoffs, 4, True), (notes, 1, True)],
-            *[(source, 3, True), (steps, 2, False), (tasks, 2, True), (steps, 1, True)],
-            *[(placement, 2, False), (changes, 2, False), (warnings, 1, False), (errors, 3, True)],
+            *[(errors, 1, True), (runs, 7, False), (steps, 1, True), (confidence, 1, True)],
+            *[(checks, 2, True), (errors, 5, False), (warnings, 1, False), (steps, 2, False)],
+            *[(confidence, 3, True), (tradeoffs, 4, True), (notes, 1, True), (source, 3, True)],
+            *[(tasks, 2, True), (placement, 2, False), (changes, 2, False), (errors, 3, True)],
             *[(errors, everything, False), (errors, everything, True), (placement, 4, True)],
             *[(changes, 4, False), (warnings, 3, False), (warnings, 2, True), (runs, everything, True)],
             *[(checks, 5, True), (confidence, 5, True), (notes, 3, True), (changes, 3, True)],

@@ -21,6 +21,11 @@ def test_each_model_gets_a_row_and_its_own_files_and_the_worst_status_counts(hal
     assert (saved.name, json.loads(saved.read_text())["model"]["name"]) == ("r.onnx_good.json", "good.onnx")
 
 
+def test_a_model_with_no_next_step_is_audited_for_one_when_all_are_to_take_many(halfcheck):
+    models.save(models.harmless(), Path("export/encoder.onnx"))
+    assert halfcheck("audit", "export", "--all", "--steps", "4").returncode == 0
+
+
 def test_an_address_is_downloaded_with_its_pick_and_then_audited_as_a_file(halfcheck_here, monkeypatch):
     model, asked = models.save(models.harmless(), Path("cache/model.onnx")), []
     monkeypatch.setattr(
