@@ -1,40 +1,58 @@
 """Repairs each model from its one short sample, and scores the result on the three that it never saw.
 
-    python -m benchmarks.accuracy FOLDER [NAME...]
+    python -m benchmarks.accuracy FOLDER [NAME...] [--webgpu] [--tolerance T]
 
 FOLDER is the one that `benchmarks.models` filled. Where `benchmarks.autocast` has left a model there, it is
-scored the same way: in simulated fp16, against the original run whole in ONNX Runtime in fp32.
+scored the same way: in simulated fp16, against the original run whole in ONNX Runtime in fp32. With
+`--webgpu`, the repair is planned with that device's profile, and the real provider gives the scores.
 """
 
 import argparse
 import tempfile
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from benchmarks.models import NAMES, SAMPLE_FILES
 from halfcheck.gpu.interpreter.schedule import Schedule
+from halfcheck.gpu.providers import PROVIDERS
 from halfcheck.gpu.providers.cpu import run_file
 from halfcheck.gpu.simulation.program import Program
 from halfcheck.service.audit import AuditOptions, audit
 from halfcheck.service.audit.compare import metrics
+from halfcheck.service.audit.devices.target import MeasuredTarget
 from halfcheck.service.audit.models.load import load_model
 from halfcheck.service.audit.repair import shares
 from halfcheck.service.audit.report import figures
 
-Test = tuple[dict[str, Any], dict[str, Any]]
+Feeds = dict[str, Any]
+Runner = Callable[[ir.Model, list[Feeds]], list[Any]]
 
 
-def score(path: Path, tests: list[Test]) -> list[str]:
+def simulated(model: ir.Model, samples: list[Feeds]) -> list[Any]:
+    return list(map(Program(Schedule(model)).attempt, samples))
+
+
+def on_webgpu(model: ir.Model, samples: list[Feeds]) -> list[Any]:
+    with closing(MeasuredTarget(PROVIDERS["webgpu"], seed=0)) as webgpu:
+        run = webgpu.run(model, samples, "fp16", placed=False)
+    if run.error:
+        raise SystemExit(run.error)
+    return list(run.outputs)
+
+
+def score(path: Path, folder: Path, run: Runner) -> list[str]:
     """The worst error, the worst row, and the MatMuls and Convs in fp16."""
     if not path.exists():
         return ["no model"] * 3
     model = load_model(path).model
-    program = Program(Schedule(model))
-    outputs = metrics.worst(
-        [metrics.Judge().assess(expected, program.attempt(feeds)) for feeds, expected in tests]
-    )
+    samples = [dict(np.load(folder / name)) for name in SAMPLE_FILES[1:]]
+    expected = [run_file(folder / "model.onnx", feeds) or {} for feeds in samples]
+    outputs = metrics.worst(list(map(metrics.Judge().assess, expected, run(model, samples))))
     matmuls = shares.matmuls(model)
     share = f"{sum(map(shares.in_half, matmuls))} of {len(matmuls)}"
     if any(output.shape != output.reference_shape for output in outputs):
@@ -45,25 +63,28 @@ def score(path: Path, tests: list[Test]) -> list[str]:
     return [figures.error(metrics.largest_error(outputs)), figures.error(worst_row), share]
 
 
-def row(folder: Path) -> list[str]:
-    plan, *test_files = (folder / name for name in SAMPLE_FILES)
-    samples = [dict(np.load(file)) for file in test_files]
-    tests = [(feeds, run_file(folder / "model.onnx", feeds) or {}) for feeds in samples]
+def row(folder: Path, options: AuditOptions, run: Runner) -> list[str]:
     with tempfile.TemporaryDirectory() as scratch:
         fixed = Path(scratch, "fixed.onnx")
-        report = audit(folder / "model.onnx", AuditOptions(inputs=[plan], devices=["none"], fixed=fixed))
-        return [folder.name, report.verdict, *score(fixed, tests), *score(folder / "autocast.onnx", tests)]
+        files = {"inputs": [folder / SAMPLE_FILES[0]], "fixed": fixed}
+        report = audit(folder / "model.onnx", options.model_copy(update=files))
+        cells = [folder.name, report.verdict, (report.fixed and report.fixed.confidence) or ""]
+        return [*cells, *score(fixed, folder, run), *score(folder / "autocast.onnx", folder, run)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", default=NAMES)
+    parser.add_argument("--webgpu", action="store_true")
+    parser.add_argument("--tolerance", type=float, default=0.01)
     arguments = parser.parse_args()
-    print("| Model | Verdict | Error | Worst row | In fp16 | AutoCast: error | Worst row | In fp16 |")
-    print("|---" * 8 + "|")
+    predict, run = (["webgpu"], on_webgpu) if arguments.webgpu else ([], simulated)
+    options = AuditOptions(devices=["none"], predict=predict, tolerance=arguments.tolerance)
+    scores = "Error | Worst row | In fp16"
+    print(f"| Model | Verdict | Fixed model | {scores} | AutoCast: {scores.lower()} |\n{'|---' * 9}|")
     for name in arguments.names:
-        print(f"| {' | '.join(row(arguments.folder / name))} |", flush=True)
+        print(f"| {' | '.join(row(arguments.folder / name, options, run))} |", flush=True)
 
 
 if __name__ == "__main__":

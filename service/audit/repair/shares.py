@@ -8,13 +8,12 @@ import onnx_ir as ir
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.retype import FLOAT, HALF_TYPES
 from halfcheck.rewrites.structure import walk
+from halfcheck.service.audit.models.formats import matmul_storage
 
 
 def matmuls(model: ir.Model) -> list[ir.Node]:
     """One for each of the user's, though a remedy may have made several of it."""
-    heavy = (
-        n for n in model.graph.all_nodes() if n.op_type in walk.HEAVY_OPS and walk.is_float(n.outputs[0])
-    )
+    heavy = (node for node in model.graph.all_nodes() if matmul_storage(node))
     return list({origin(node): node for node in heavy}.values())
 
 

@@ -26,6 +26,7 @@ class TaskFigures(Record):
     kl_divergence: float | None = None
     """From the reference's distribution, in nats. The mean over rows."""
     lowest_cosine: float | None = None
+    """A vector that is not finite counts as -1."""
     rank_agreement: float | None = None
     """The share of pairs of scores that keep their order."""
     matched_detections: float | None = None
@@ -53,11 +54,15 @@ def _percent(share: float) -> str:
     return "100%" if share == 1 else f"{min(100 * share, 99.9):.1f}%"
 
 
+def _cosine(cosine: float) -> str:
+    return "-1 (not finite, or reversed)" if cosine == -1 else f"{cosine:.6f}"
+
+
 _SHOWN = {
     "top1_agreement": ("top-1 agreement", _percent),
     "top5_agreement": ("top-5 agreement", _percent),
     "kl_divergence": ("KL divergence", number),
-    "lowest_cosine": ("lowest cosine", lambda cosine: f"{cosine:.6f}"),
+    "lowest_cosine": ("lowest cosine", _cosine),
     "rank_agreement": ("rank agreement", _percent),
     "matched_detections": ("matched", _percent),
     "snr_db": ("signal-to-noise", lambda decibels: f"{decibels:.1f} dB"),
