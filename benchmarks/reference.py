@@ -95,8 +95,8 @@ def by_loss_debug(candidate: Path, sample: Path, tolerance: float, scratch: Path
     limits = {
         Expectation(Scenario(sample.name, feeds), outputs, Judge(tolerance=tolerance)): QUANTISED_MAY_USE
     }
-    for metric in ("qdq_err", "xmodel_err"):
-        decibels = weights | {name: each[metric] for name, each in snr.items()}
+    for metric in ("weights", "qdq_err", "xmodel_err"):
+        decibels = weights if metric == "weights" else {name: each[metric] for name, each in snr.items()}
 
         def worst(region: Region, decibels: dict[str, float] = decibels) -> float:
             names = (v.name or "" for n in region.reference_nodes for v in (*n.inputs, *n.outputs) if v)
