@@ -11,7 +11,7 @@ from halfcheck.rewrites.bounds.ops.arithmetic import difference, loosened, produ
 from halfcheck.rewrites.bounds.ops.moves import negative
 from halfcheck.rewrites.bounds.ops.reductions import growth
 from halfcheck.rewrites.bounds.ops.windows import per_channel
-from halfcheck.rewrites.bounds.ranges import Ball, NoBound, Range, Special, around_zero, span
+from halfcheck.rewrites.bounds.ranges import Ball, NoBound, Range, Special, around_zero, span, times
 from halfcheck.rewrites.bounds.step import Kind, Step, entry
 
 # ONNX Runtime's own norms lose digits of the variance of a nearly constant row. This much is allowed for.
@@ -30,6 +30,11 @@ def _normalised(step: Step, x: Range, count: float, epsilon: float, axis: int | 
         if x.exact:
             return around_zero(math.inf, x.shape)
     length = math.sqrt(count * growth(count, wide)) * (1 + 2.0**-10 + 4 * step.format.roundoff)
+    if step.sum_format.is_half:
+        # WebGPU rounds the inverse root, and the mean, which then is still nearer than any entry.
+        step.holds(1.01 * max(2 * x.peak, max(epsilon, 1e-36) ** -0.5), step.format)
+        is_centred = "RMS" not in step.node.op_type and "Simplified" not in step.node.op_type
+        length *= 1.01 * (math.sqrt(2) if is_centred else 1)
     if step.node.domain:
         length *= 1 + min(8 * wide.roundoff * x.peak / math.sqrt(max(epsilon, 1e-36)), _CANCELLATION)
     return around_zero(length, x.shape, Ball(axis, 2, np.array(length)) if axis else None)
@@ -86,6 +91,9 @@ def _embed_norm(step: Step) -> list[Range]:
 def _group_norm(step: Step) -> Range:
     x = step[0]
     spatial = len(x.dims) - 2
+    if step.node.op_type == "InstanceNormalization":
+        # CUDA stores the variance in the tensor's own type.
+        step.holds(1.01 * x.peak * x.peak, step.format)
     per_group = x.dims[1].high / step.attribute("num_groups") if step.attribute("num_groups") else 1
     normalised = _normalised(step, x, per_group * sizes.product(x.dims[2:]).high, 1e-5)
     # Before opset 21 there is one scale to a group.
@@ -95,9 +103,11 @@ def _group_norm(step: Step) -> Range:
 
 
 def _folded(step: Step, x: Range, result: Range, scale: Range) -> Range:
-    """A kernel may compute x * a + b, whose two terms cancel only as far as fp32's digits go."""
-    terms = x.peak * scale.peak / math.sqrt(max(step.attribute("epsilon", 1e-5), 1e-36))
-    return loosened(result, 0, 8 * step.wide_format.roundoff * terms)
+    """A kernel may compute x * a + b, whose two terms cancel only as far as its digits go."""
+    factor = scale.peak / math.sqrt(max(step.attribute("epsilon", 1e-5), 1e-36))
+    terms, held_as = float(times(x.peak, factor)), step.sum_format
+    step.holds(1.01 * max(factor, terms + result.peak), held_as)
+    return loosened(result, 0, 8 * held_as.roundoff * terms + held_as.smallest * (x.peak + 2))
 
 
 @entry(Kind.COMPUTES, "ms.GroupNorm", "ms.SkipGroupNorm")
