@@ -8,7 +8,7 @@ run: $(VENV)/installed
 	$(VENV)/bin/halfcheck serve --example
 
 test: $(VENV)/installed-dev
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
