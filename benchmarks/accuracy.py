@@ -28,6 +28,7 @@ from halfcheck.service.audit.devices.target import MeasuredTarget
 from halfcheck.service.audit.models.load import load_model
 from halfcheck.service.audit.repair import shares
 from halfcheck.service.audit.report import figures
+from halfcheck.service.audit.report.repair import FixedModel
 
 Feeds = dict[str, Any]
 Runner = Callable[[ir.Model, list[Feeds]], list[Any]]
@@ -45,8 +46,11 @@ def on_webgpu(model: ir.Model, samples: list[Feeds]) -> list[Any]:
     return list(run.outputs)
 
 
-def score(path: Path, folder: Path, run: Runner) -> list[str]:
-    """The worst error, the worst row, and the MatMuls and Convs in fp16."""
+def score(path: Path, folder: Path, run: Runner, fixed: FixedModel | None = None) -> list[str]:
+    """The worst error, the worst row, and the MatMuls and Convs in fp16.
+
+    The report counts the user's nodes, where a file may hold several for one.
+    """
     if not path.exists():
         return ["no model"] * 3
     model = load_model(path).model
@@ -54,7 +58,8 @@ def score(path: Path, folder: Path, run: Runner) -> list[str]:
     expected = [run_file(folder / "model.onnx", feeds) or {} for feeds in samples]
     outputs = metrics.worst(list(map(metrics.Judge().assess, expected, run(model, samples))))
     matmuls = shares.matmuls(model)
-    share = f"{sum(map(shares.in_half, matmuls))} of {len(matmuls)}"
+    in_half = fixed.fp16_matmul_count if fixed else sum(map(shares.in_half, matmuls))
+    share = f"{in_half} of {fixed.matmul_count if fixed else len(matmuls)}"
     if any(output.shape != output.reference_shape for output in outputs):
         return ["length changes", "", share]
     if any(output.new_non_finite for output in outputs):
@@ -69,7 +74,8 @@ def row(folder: Path, options: AuditOptions, run: Runner) -> list[str]:
         files = {"inputs": [folder / SAMPLE_FILES[0]], "fixed": fixed}
         report = audit(folder / "model.onnx", options.model_copy(update=files))
         cells = [folder.name, report.verdict, (report.fixed and report.fixed.confidence) or ""]
-        return [*cells, *score(fixed, folder, run), *score(folder / "autocast.onnx", folder, run)]
+        cells += score(fixed, folder, run, report.fixed)
+        return [*cells, *score(folder / "autocast.onnx", folder, run)]
 
 
 def main() -> None:

@@ -32,7 +32,7 @@ _COLUMNS = (
     *("Model", "Floor", "Audit", "Time / floor", "Memory / floor", "First verdict / floor"),
     *("No repair / floor", "Bounds / floor", "One core / two", "AutoCast", "AutoCast / audit"),
 )
-_REPEAT_UNDER_S = 10
+_REPEAT_UNDER_S, _ONE_CORE_UNDER_S = 10, 30
 
 
 def row(folder: Path, autocast: Path | None, scratch: Path) -> list[str]:
@@ -41,15 +41,19 @@ def row(folder: Path, autocast: Path | None, scratch: Path) -> list[str]:
     floor, audit = measure(floor_command(model, sample), repeats=3), measure(command)
     if audit.seconds < _REPEAT_UNDER_S:
         audit = min(audit, measure(command), key=lambda cost: cost.seconds)
-    unrepaired = measure([*command, "--rewrites", "none"], allowed=(0, 1))
+    plain = audit_command(model, [sample], scratch / "plain.onnx")
+    unrepaired = measure([*plain, "--rewrites", "none"], allowed=(0, 1))
     bounds = float(subprocess.check_output([sys.executable, "-c", _BOUNDS, model, sample]))
-    one_core = measure(["taskset", "--cpu-list", "0", *command])
     cells = [folder.name, *(f"{cost.seconds:.1f} s, {cost.megabytes:,.0f} MB" for cost in (floor, audit))]
     cells += [f"{audit.seconds / floor.seconds:.1f}x", f"{audit.megabytes / floor.megabytes:.1f}x"]
     cells += [
         f"{time / floor.seconds:.1f}x" for time in (audit.first_line_seconds, unrepaired.seconds, bounds)
     ]
-    cells.append(f"{one_core.seconds / audit.seconds:.1f}x")
+    if audit.seconds < _ONE_CORE_UNDER_S:
+        one_core = measure(["taskset", "--cpu-list", "0", *command])
+        cells.append(f"{one_core.seconds / audit.seconds:.1f}x")
+    else:
+        cells.append("not run")
     if autocast is None:
         return [*cells, "not run", ""]
     other = measure(autocast_command(autocast, model, sample, folder / "autocast.onnx"))

@@ -147,7 +147,11 @@ class Shopping:
             without = expectation.compare(candidate.converted.program.on(program.arithmetic))
             if without.tolerance_used <= limit * _aim(expectation):
                 cheaper = self.point(rest, candidate)
-                point = cheaper if cheaper.shortfall <= limit and not point.beats(cheaper) else point
+                point = (
+                    cheaper
+                    if cheaper.shortfall <= limit and cheaper.overall <= max(point.overall, 1)
+                    else point
+                )
         return point
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from halfcheck.gpu.interpreter.cores import side_by_side
 from halfcheck.rewrites.bounds import Analysis, Gap, Reason
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.rescale import can_rescale
@@ -14,7 +13,7 @@ from halfcheck.rewrites.structure import walk
 from halfcheck.rewrites.structure.state import carried_state
 from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.compare import metrics
-from halfcheck.service.audit.compare.comparison import Expectation, compare_all, worst_of
+from halfcheck.service.audit.compare.comparison import compare_all
 from halfcheck.service.audit.devices.faults import device_faults
 from halfcheck.service.audit.devices.runs import fallbacks
 from halfcheck.service.audit.devices.target import Target
@@ -26,6 +25,7 @@ from halfcheck.service.audit.repair.drafting import choose_rules
 from halfcheck.service.audit.repair.plan import Risk
 from halfcheck.service.audit.repair.planner import Draft, complete, draft_of
 from halfcheck.service.audit.repair.problem import Problem
+from halfcheck.service.audit.repair.tf32 import holding_with_tf32
 from halfcheck.service.audit.report.findings import Finding
 from halfcheck.service.audit.report.repair import Tradeoff
 
@@ -80,9 +80,8 @@ def _plan(problem: Problem, draft: Draft, targets: Sequence[Target], costs: Cost
     best, tried = shopping.improve(start)
     if best.on_samples > 1:
         return Found(best.candidate, False, tradeoffs=_front(tried, problem, costs))
-    found = Found(best.candidate, True, proof if best is analysed else None)
-    if compensated := _against_tf32(best.candidate, problem, draft):
-        found = Found(compensated, True)
+    best, candidate = holding_with_tf32(best, tried, problem, draft)
+    found = Found(candidate, True, proof if candidate is analysed.candidate else None)
     measured = [target for target in targets if target.evidence == "measured"]
     for _ in range(thresholds.DEVICE_ROUNDS if measured else 0):
         converted = found.candidate.converted
@@ -97,26 +96,6 @@ def _plan(problem: Problem, draft: Draft, targets: Sequence[Target], costs: Cost
         candidate = replace(shopping, kept={**shopping.kept, **kept}).candidate(best.offers)
         found = Found(candidate, False, None, (*found.device_findings, *faults))
     return found
-
-
-def _against_tf32(candidate: Candidate, problem: Problem, draft: Draft) -> Candidate | None:
-    """The candidate with its fp32 products compensated, if TF32 takes the margin of a run that holds."""
-    program, nodes = candidate.converted.program, {node.name: node for node in draft.model.graph.all_nodes()}
-    products = tuple(kept for kept in candidate.plan.kept_fp32 if can_rescale(nodes[kept.node]))
-    if not products or problem.scope_with_tf32 == problem.scope:
-        return None
-
-    def breaks(expectation: Expectation) -> bool:
-        with_it, without = (
-            worst_of(scope.programs(program), expectation)
-            for scope in (problem.scope_with_tf32, problem.scope)
-        )
-        allowed = max(thresholds.VARIANTS_MAY_USE, without.tolerance_used / thresholds.LEAST_GAIN)
-        return without.passed and with_it.tolerance_used > min(1, allowed)
-
-    if not any(side_by_side(breaks, problem.expectations)):
-        return None
-    return build(replace(candidate.plan, compensated=products), draft.model, problem)
 
 
 def _protect(
