@@ -65,7 +65,14 @@ _STEPS = {"Floor": np.floor, "Ceil": np.ceil, "Round": np.rint, "Sign": np.sign}
 
 @entry(Kind.ELEMENTWISE, *_RISING)
 def _plain(step: Step) -> Range:
-    return rising(step, step[0], *_RISING[step.node.op_type])
+    x = step[0]
+    if step.node.op_type == "Asinh" and step.sum_format.is_half:
+        # A shader's log(x + sqrt(x * x + 1)) cancels for negative x, in the end to log(0).
+        step.holds(1.01 * x.peak * x.peak + 1, step.format)
+        if x.least < -4:
+            raise NoBound
+        return loosened(rising(step, x, np.arcsinh), 0, 0.2)
+    return rising(step, x, *_RISING[step.node.op_type])
 
 
 @entry(Kind.ELEMENTWISE, *_SATURATING)
