@@ -21,6 +21,8 @@ from halfcheck.rewrites.bounds.step import Kind, Step, entry
 from halfcheck.rewrites.bounds.tracing import light_feeders
 
 INF = math.inf
+# WebGPU evaluates these by formulas with a larger value on the way.
+_HELD_BY_SHADERS = {"Asinh": np.square, "Acosh": np.square, "Sinh": np.exp, "Cosh": np.exp}
 
 
 def sigmoid(x: Array) -> Array:
@@ -43,6 +45,8 @@ def rising(
     floor: float = 1.0,
 ) -> Range:
     """A kernel's version of a rising function. Its error shrinks with the value only down to `floor`."""
+    if step.sum_format.is_half and (inside := _HELD_BY_SHADERS.get(step.node.op_type)):
+        step.holds(1.02 * inside(np.float64(x.peak)), step.format)
     error = FUNCTION_ERROR * max(step.format.roundoff, 2.0**-24)
     return loosened(span(function(x.low), function(x.high), x.shape), error, error * floor).clipped(low, high)
 
@@ -65,14 +69,7 @@ _STEPS = {"Floor": np.floor, "Ceil": np.ceil, "Round": np.rint, "Sign": np.sign}
 
 @entry(Kind.ELEMENTWISE, *_RISING)
 def _plain(step: Step) -> Range:
-    x = step[0]
-    if step.node.op_type == "Asinh" and step.sum_format.is_half:
-        # A shader's log(x + sqrt(x * x + 1)) cancels for negative x, in the end to log(0).
-        step.holds(1.01 * x.peak * x.peak + 1, step.format)
-        if x.least < -4:
-            raise NoBound
-        return loosened(rising(step, x, np.arcsinh), 0, 0.2)
-    return rising(step, x, *_RISING[step.node.op_type])
+    return rising(step, step[0], *_RISING[step.node.op_type])
 
 
 @entry(Kind.ELEMENTWISE, *_SATURATING)
