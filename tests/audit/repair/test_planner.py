@@ -128,3 +128,10 @@ def test_a_product_kept_in_fp32_keeps_its_digits_under_tf32(run_audit):
     assert report.verdict == "repaired" and run_of(report, "rewritten", "cuda").passed
     assert any(rewrite.rule == "compensate_tf32" and "n3" in rewrite.nodes for rewrite in report.rewrites)
     assert report.fixed.matmul_count == 12
+
+
+def test_a_compensated_plan_that_fails_a_sample_is_not_handed_out(run_audit, monkeypatch):
+    monkeypatch.setattr("halfcheck.service.audit.repair.tf32._holds", lambda candidate, problem: False)
+    report = run_audit(deep_model(), {"h0": normal(64, 16)}, tolerance=3e-3)
+    assert "compensate_tf32" not in {rewrite.rule for rewrite in report.rewrites}
+    assert run_of(report, "rewritten", "simulated").passed
