@@ -1,7 +1,7 @@
 """Half-precision formats, and rounding float32 arrays to them."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -50,12 +50,16 @@ class Format:
         """False for a format with float32's range."""
         return self.smallest_normal > float(np.finfo(np.float32).smallest_normal)
 
+    @cached_property
+    def _numpy_type(self) -> np.dtype[Any]:
+        return self.dtype.numpy()
+
+    @np.errstate(all="ignore")
     def round(self, values: Array) -> Array:
         """The float32 array that results from storing `values` in this format."""
         if self.name == "fp16" and values.size >= _VECTOR_CAST_FROM:
             return _cast(values, (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT))
-        with np.errstate(all="ignore"):
-            return values.astype(self.dtype.numpy()).astype(np.float32)
+        return values.astype(self._numpy_type).astype(np.float32)
 
     def narrow(self, values: Array) -> Array:
         """`values` in this format's own type: the same bits as numpy's cast, but several times faster."""

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from halfcheck.gpu.formats import CARRIED_TYPES, HALF_TYPES, carried
-from halfcheck.gpu.interpreter import contrib, stand_ins
+from halfcheck.gpu.interpreter import contrib, small_arithmetic, stand_ins
 from halfcheck.gpu.interpreter.flops import MATMUL_OPS
 from halfcheck.gpu.interpreter.shortcuts import rearranges, shortcut_for
 from halfcheck.gpu.runtime import RunError, cpu_session, plain_message
@@ -48,6 +48,7 @@ class Kernel:
         """The CPU provider has no kernel for this node, so a stand-in computes it."""
         self.rearranges = rearranges(node)
         self._shortcut = shortcut_for(node)
+        self._arithmetic = small_arithmetic.function_for(node)
         self._opsets = opsets
         self._seed = seed
         self._source_of = source_of
@@ -56,6 +57,11 @@ class Kernel:
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         try:
+            if (
+                self._arithmetic
+                and (small := small_arithmetic.if_small(self._arithmetic, inputs)) is not None
+            ):
+                return [small]
             return [self._shortcut(*inputs)] if self._shortcut else self._run(inputs)
         except MemoryError:
             raise

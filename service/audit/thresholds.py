@@ -92,8 +92,8 @@ MOST_GAIN_PER_ROUND = 0.9
 """Of all that is on offer. The last tenth costs most, and is measured again before it is bought."""
 WORTH_A_ROUND, STILL_EXPLAINED = 0.25, 0.4
 """Of the squared error: what offers must remove to be tried, and must cover to spare a new ranking."""
-NEGLIGIBLE_COST = 0.02
-"""Of a model's time. No run is spent on dropping a remedy that costs less."""
+NEGLIGIBLE_COST = 0.1
+"""Of a model's time. A remedy that costs less stays: its margin serves inputs that no variant resembles."""
 GROSS_FAILURE = 4.0
 """This many tolerances off is more than the luck of rounding."""
 ACCURACY_ROUNDS, PRUNING_TRIES, PROOF_ROUNDS, RULE_ROUNDS = 8, 3, 3, 2
