@@ -1,6 +1,6 @@
 """How an audit's time and memory grow with nodes, activations, samples and weights. Linux only.
 
-    python -m benchmarks.scaling [start-up] [nodes] [activations] [samples] [weights]
+    python -m benchmarks.scaling [start-up] [nodes] [more-nodes] [activations] [samples] [weights]
 
 The models are stacks of residual blocks whose norms overflow, so each audit finds a fault and mends it.
 """
@@ -85,7 +85,10 @@ def weights() -> None:
 
 PARTS = {
     "start-up": start_up,
-    "nodes": lambda: _growth("7,000 to 70,000 nodes", audit_stack(7_000, 32, 4), audit_stack(70_000, 32, 4)),
+    "nodes": lambda: _growth("700 to 7,000 nodes", audit_stack(700, 32, 4), audit_stack(7_000, 32, 4)),
+    "more-nodes": lambda: _growth(
+        "7,000 to 70,000 nodes", audit_stack(7_000, 32, 4), audit_stack(70_000, 32, 4)
+    ),
     "activations": lambda: _growth(
         "10x the activations", audit_stack(42, 256, 4_000), audit_stack(42, 256, 40_000)
     ),
