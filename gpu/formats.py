@@ -90,6 +90,7 @@ FORMATS = {"fp16": FP16, "bf16": BF16}
 FORMAT_OF_TYPE = {each.dtype: each for each in FORMATS.values()}
 
 HALF_TYPES = frozenset(FORMAT_OF_TYPE)
+HELD_AS_FLOAT32 = HALF_TYPES | {ir.DataType.FLOAT}
 # Types that numpy or the CPU kernels lack. Their values travel as float32, which holds them exactly.
 CARRIED_TYPES = HALF_TYPES | {
     dtype

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import HALF_TYPES, Array
+from halfcheck.gpu.formats import HELD_AS_FLOAT32, Array
 
 Shortcut = Callable[..., Any]
 
-_HELD_AS_FLOAT32 = HALF_TYPES | {ir.DataType.FLOAT}
 _REARRANGING_OPS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose"})
 
 
@@ -35,7 +34,7 @@ def shortcut_for(node: ir.Node) -> Shortcut | None:
         case "Identity":
             return lambda value: value
         case "Cast" if rearranges(node) or all(
-            v and v.dtype in _HELD_AS_FLOAT32 for v in (*node.inputs, *node.outputs)
+            v and v.dtype in HELD_AS_FLOAT32 for v in (*node.inputs, *node.outputs)
         ):
             return lambda value: value
         case "Shape":

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import HALF_TYPES, Array
+from halfcheck.gpu.formats import HELD_AS_FLOAT32, Array
 
 _FUNCTIONS: dict[str, np.ufunc] = {
     "Add": np.add,
@@ -19,12 +19,11 @@ _FUNCTIONS: dict[str, np.ufunc] = {
     "Abs": np.absolute,
     "Neg": np.negative,
 }
-_HELD_AS_FLOAT32 = HALF_TYPES | {ir.DataType.FLOAT}
 _SMALL_UP_TO = 2**14
 
 
 def function_for(node: ir.Node) -> np.ufunc | None:
-    is_float = not node.domain and all(value.dtype in _HELD_AS_FLOAT32 for value in node.outputs)
+    is_float = not node.domain and all(value.dtype in HELD_AS_FLOAT32 for value in node.outputs)
     return _FUNCTIONS.get(node.op_type) if is_float else None
 
 
