@@ -1,21 +1,21 @@
 """Half-precision formats, and rounding float32 arrays to them."""
 
+import math
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from halfcheck.gpu.runtime import cpu_session
+from halfcheck.gpu.casts import FLOAT, FLOAT16, cast
 
 Array = NDArray[Any]
 
 # ONNX Runtime converts with vector instructions; numpy is slower per value but quicker to call.
 _VECTOR_CAST_FROM = 1024
-_CAST_BLOCK_VALUES = 2**18
+_BLOCK_VALUES = 2**16
 _FLOAT32_FRACTION_BITS = 23
 
 
@@ -54,17 +54,20 @@ class Format:
     def _numpy_type(self) -> np.dtype[Any]:
         return self.dtype.numpy()
 
-    @np.errstate(all="ignore")
-    def round(self, values: Array) -> Array:
-        """The float32 array that results from storing `values` in this format."""
+    def round(self, values: Array, *, overwrite: bool = False) -> Array:
+        """The float32 array that results from storing `values` in this format. It may `overwrite` them."""
         if self.name == "fp16" and values.size >= _VECTOR_CAST_FROM:
-            return _cast(values, (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT))
+            return cast(values, (FLOAT, FLOAT16, FLOAT), overwrite=overwrite)
+        return self._round_in_numpy(values)
+
+    @np.errstate(all="ignore")
+    def _round_in_numpy(self, values: Array) -> Array:
         return values.astype(self._numpy_type).astype(np.float32)
 
     def narrow(self, values: Array) -> Array:
         """`values` in this format's own type: the same bits as numpy's cast, but several times faster."""
         if self.name == "fp16" and values.dtype == np.float32 and values.size >= _VECTOR_CAST_FROM:
-            return _cast(values, (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16))
+            return cast(values, (FLOAT, FLOAT16))
         with np.errstate(over="ignore"):
             return values.astype(self.dtype.numpy())
 
@@ -73,12 +76,16 @@ class Format:
         dropped = _FLOAT32_FRACTION_BITS - self.fraction_bits
         half_step = np.uint32(1 << (dropped - 1))
         kept = np.uint32((0xFFFFFFFF << dropped) & 0xFFFFFFFF)
-        bits = np.asarray(values.view(np.uint32) + half_step)
-        bits &= kept
-        rounded = bits.view(np.float32)
-        if rounded.size and not np.isfinite(np.vdot(rounded, rounded)):
-            # float32's lowest value, the usual attention mask, has rounded to -inf.
-            np.copyto(rounded, values, where=~np.isfinite(rounded) | ~np.isfinite(values))
+        rounded = np.empty(values.shape, np.float32)
+        source, target = values.reshape(-1), rounded.reshape(-1)
+        # A block stays in the processor's cache for all three passes.
+        for start in range(0, source.size, _BLOCK_VALUES):
+            given, block = source[start : start + _BLOCK_VALUES], target[start : start + _BLOCK_VALUES]
+            bits = np.add(given.view(np.uint32), half_step, out=block.view(np.uint32))
+            bits &= kept
+            if not math.isfinite(np.vdot(block, block)):
+                # float32's lowest value, the usual attention mask, has rounded to -inf.
+                np.copyto(block, given, where=~np.isfinite(block) | ~np.isfinite(given))
         return rounded
 
 
@@ -109,32 +116,13 @@ def carried(value: Any) -> Any:
         return value
     array = np.asarray(value)
     if array.dtype == np.float16 and array.size >= _VECTOR_CAST_FROM:
-        return _cast(array, (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT))
+        return cast(array, (FLOAT16, FLOAT))
     if array.dtype.kind == "S":
         return np.char.decode(array.astype(np.bytes_)).astype(object)
     return array.astype(np.float32) if array.dtype in _CARRIED_DTYPES else array
 
 
-def _cast(values: Array, types: tuple[int, ...]) -> Array:
-    session = _cast_session(types)
-    if values.size <= _CAST_BLOCK_VALUES:
-        whole: Array = session.run(None, {"v0": values})[0]
-        return whole
-    result = np.empty(values.shape, onnx.helper.tensor_dtype_to_np_dtype(types[-1]))
-    source, target = values.reshape(-1), result.reshape(-1)
-    # In blocks, the runtime reuses its buffers. Fresh memory costs five times as much as the casts.
-    for start in range(0, source.size, _CAST_BLOCK_VALUES):
-        block = slice(start, start + _CAST_BLOCK_VALUES)
-        target[block] = session.run(None, {"v0": source[block]})[0]
-    return result
-
-
-@cache
-def _cast_session(types: tuple[int, ...]) -> Any:
-    helper = onnx.helper
-    nodes = [helper.make_node("Cast", [f"v{i}"], [f"v{i + 1}"], to=to) for i, to in enumerate(types[1:])]
-    first = helper.make_tensor_value_info("v0", types[0], None)
-    last = helper.make_tensor_value_info(f"v{len(nodes)}", types[-1], None)
-    graph = helper.make_graph(nodes, "cast", [first], [last])
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
-    return cpu_session(model.SerializeToString(), optimize=False, threads=1)
+def format_of(value: ir.Value | None) -> Format | None:
+    """The half-precision format that a tensor is stored in, if any."""
+    kind = value.type if value is not None else None
+    return FORMAT_OF_TYPE.get(kind.dtype) if type(kind) is ir.TensorType else None

@@ -9,7 +9,7 @@ from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.rule import Context, Match, Proposal, Refusal, Rule, take_over
 from halfcheck.rewrites.rules.patterns.values import operands
 from halfcheck.rewrites.structure.cut import FIRST_IR_WITH_CONSTANTS
-from halfcheck.rewrites.structure.walk import bodies
+from halfcheck.rewrites.structure.walk import all_nodes, bodies
 
 __all__ = ["Proposal", "Refusal", "apply", "apply_everywhere", "propose", "replace_root"]
 
@@ -20,7 +20,7 @@ def propose(model: ir.Model, rule: Rule) -> list[Proposal | Refusal]:
     """What `rule` would do to a prepared model, in node order. No two proposals share a node."""
     if "" not in model.opset_imports:
         return []
-    nodes = list(model.graph.all_nodes())
+    nodes = all_nodes(model.graph)
     owners = {graph: node for node in nodes for graph in bodies(node)}
     context = Context(model.opset_imports[""], owners)
     outcomes: list[Proposal | Refusal] = []

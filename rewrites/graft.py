@@ -166,7 +166,7 @@ class _Copier:
 
     def _body(self, body: ir.Graph, owner: ir.Node) -> ir.Graph:
         copy = body.clone(allow_outer_scope_values=True)
-        for step in copy.all_nodes():
+        for step in walk.all_nodes(copy):
             for position, value in enumerate(step.inputs):
                 if value is not None and value.graph is owner.graph:
                     step.replace_input_with(position, self.value(self._sources[value]))

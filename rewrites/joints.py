@@ -129,7 +129,7 @@ def _zero_like(scale: ir.Value, dtype: ir.DataType) -> ir.Value:
 
 def with_inner(nodes: Iterable[ir.Node]) -> list[ir.Node]:
     """Each node, and then those of its bodies."""
-    inner = ((node, *(step for body in walk.bodies(node) for step in body.all_nodes())) for node in nodes)
+    inner = ((node, *(step for body in walk.bodies(node) for step in walk.all_nodes(body))) for node in nodes)
     return [step for steps in inner for step in steps]
 
 

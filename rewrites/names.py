@@ -3,12 +3,13 @@
 import onnx_ir as ir
 
 from halfcheck.rewrites.retype import all_values
+from halfcheck.rewrites.structure.walk import all_nodes
 
 
 class Names:
     def __init__(self, model: ir.Model) -> None:
         self._taken = {value.name for value in all_values(model)}
-        self._taken.update(node.name for node in model.graph.all_nodes())
+        self._taken.update(node.name for node in all_nodes(model.graph))
 
     def fresh(self, wanted: str) -> str:
         name, count = wanted, 1

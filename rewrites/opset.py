@@ -13,7 +13,7 @@ from onnx import helper, version_converter
 from halfcheck.rewrites.builder import initializer
 from halfcheck.rewrites.names import Names
 from halfcheck.rewrites.provenance import inherit_origin
-from halfcheck.rewrites.structure.walk import bodies
+from halfcheck.rewrites.structure.walk import all_nodes, bodies
 
 _SCAN_LOST_ITS_BATCH = 9
 _RESIZE_GAINED_MODES = 11
@@ -38,7 +38,7 @@ def with_opset(model: ir.Model, opset: int, newest: int | None = None) -> ir.Mod
         raise OpsetError(f"Opset {opset} is newer than any that can be run: the newest is {newest}.")
     raised = model.clone()
     names = Names(raised)
-    for node in list(raised.graph.all_nodes()):
+    for node in all_nodes(raised.graph):
         if not node.domain and _version(node, old) != _version(node, opset):
             _raise_node(node, old, opset, names)
     raised.opset_imports[""] = opset

@@ -7,6 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from halfcheck.rewrites.structure.walk import all_graphs, all_nodes
+
 FLOAT = ir.DataType.FLOAT
 FLOAT16 = ir.DataType.FLOAT16
 
@@ -51,7 +53,7 @@ def retype_attributes(node: ir.Node, old: tuple[ir.DataType, ...], new: ir.DataT
 
 def all_values(model: ir.Model) -> list[ir.Value]:
     values: list[ir.Value] = []
-    for graph in model.graphs():
+    for graph in all_graphs(model.graph):
         values += [*graph.inputs, *graph.initializers.values()]
         values += [output for node in graph for output in node.outputs]
     return values
@@ -65,7 +67,7 @@ def widen(model: ir.Model) -> ir.Model:
             value.type = _widened(value.type)
             if value.const_value is not None:
                 value.const_value = retyped(value.const_value, FLOAT)
-    for node in widened.graph.all_nodes():
+    for node in all_nodes(widened.graph):
         retype_attributes(node, HALF_TYPES, FLOAT)
     return widened
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-Live = dict[ir.Value, tuple[Any, ...]]
+Live = dict[ir.Value | None, tuple[Any, ...]]
 
 _KEEP_UP_TO_BYTES = 2**27
 

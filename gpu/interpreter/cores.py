@@ -1,18 +1,70 @@
 """Spreads independent runs over the processor's cores. Kernels and numpy release the interpreter's lock."""
 
 import os
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Execute = Callable[[Any, Sequence[Any]], Result]
 
 # Each run holds its own activations, and its MatMuls use several cores already.
 _MOST_AT_ONCE = 4
+# A node that reads so many values takes longer than waking another thread does.
+_WORTH_YIELDING_FROM_VALUES = 2**16
+
+_worker = threading.local()
+
+
+def runs_at_once() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_AT_ONCE)
 
 
 def side_by_side(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with ThreadPoolExecutor(min(cores, _MOST_AT_ONCE)) as pool:
+    items = list(items)
+    if min(len(items), runs_at_once()) < 2:
+        return list(map(function, items))
+    turn = threading.RLock()
+    with ThreadPoolExecutor(runs_at_once(), initializer=setattr, initargs=(_worker, "turn", turn)) as pool:
         return list(pool.map(function, items))
+
+
+def any_side_by_side(predicate: Callable[[Item], bool], items: Iterable[Item]) -> bool:
+    """It starts no more items once one is true."""
+    found = threading.Event()
+
+    def check(item: Item) -> None:
+        if not found.is_set() and predicate(item):
+            found.set()
+
+    side_by_side(check, items)
+    return found.is_set()
+
+
+@contextmanager
+def taking_turns(execute: Execute[Result]) -> Iterator[Execute[Result]]:
+    """For a walk beside others: it lets them go on only while one of its nodes has real work.
+
+    Threads that swap the interpreter's lock at every small node take longer than one thread would.
+    """
+    turn = getattr(_worker, "turn", None)
+    if turn is None:
+        yield execute
+        return
+
+    def yielding(kernel: Any, inputs: Sequence[Any]) -> Result:
+        for sides in inputs:
+            if sides and getattr(sides[0], "size", 0) >= _WORTH_YIELDING_FROM_VALUES:
+                turn.release()
+                try:
+                    return execute(kernel, inputs)
+                finally:
+                    turn.acquire()
+        return execute(kernel, inputs)
+
+    with turn:
+        yield yielding

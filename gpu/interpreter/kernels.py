@@ -6,7 +6,8 @@ model of any size needs a few dozen small sessions, and its weights are never co
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from halfcheck.gpu.formats import CARRIED_TYPES, HALF_TYPES, carried
-from halfcheck.gpu.interpreter import contrib, small_arithmetic, stand_ins
+from halfcheck.gpu.interpreter import contrib, stand_ins
 from halfcheck.gpu.interpreter.flops import MATMUL_OPS
 from halfcheck.gpu.interpreter.shortcuts import rearranges, shortcut_for
 from halfcheck.gpu.runtime import RunError, cpu_session, plain_message
@@ -24,11 +25,15 @@ _TYPE_ATTRIBUTES = frozenset(
     {"to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type"}
 )
 _THREADED_OPS = MATMUL_OPS | {"Attention", "MultiHeadAttention", "GroupQueryAttention", "MatMulNBits"}
+# Their results do not depend on how the work is shared out.
+_THREADED_WHEN_LARGE = frozenset({"Add", "Sub", "Mul", "Div", "Softmax", "Transpose", "LayerNormalization"})
+_LARGE_FROM_VALUES, _REMEMBER_UP_TO_VALUES = 2**20, 2**10
+_SPECIAL_OPS = stand_ins.RANDOM_OPS | {"Dropout", "LRN", "BatchNormalization", "Identity"}
 # ONNX Runtime expands these into subgraphs, which need the ranks of their inputs.
 _RANKED_OPS = frozenset({"LinearAttention"})
 _IR_VERSION = 10
 
-Runner = Callable[[dict[str, Any]], list[Any]]
+Runner = Callable[[Sequence[Any]], list[Any]]
 SourceOf = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 """Gives the tensor that a converted constant was rounded from, so that one graph also serves the fp32 run."""
 
@@ -48,29 +53,30 @@ class Kernel:
         """The CPU provider has no kernel for this node, so a stand-in computes it."""
         self.rearranges = rearranges(node)
         self._shortcut = shortcut_for(node)
-        self._arithmetic = small_arithmetic.function_for(node)
+        self._may_need_stand_in = bool(node.domain) or node.op_type in _SPECIAL_OPS
+        self._spreads = node.op_type in _THREADED_WHEN_LARGE
         self._opsets = opsets
         self._seed = seed
         self._source_of = source_of
-        self._present: list[tuple[int, str]] = []
-        self._runner: Runner | None = None
+        self._runners: dict[bool, Runner] = {}
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         try:
-            if (
-                self._arithmetic
-                and (small := small_arithmetic.if_small(self._arithmetic, inputs)) is not None
-            ):
-                return [small]
-            return [self._shortcut(*inputs)] if self._shortcut else self._run(inputs)
+            if self._shortcut and (result := self._shortcut(*inputs)) is not None:
+                return [result]
+            if self._may_need_stand_in:
+                return self._run_special(inputs)
+            return self._run(inputs)
         except MemoryError:
             raise
         except Exception as error:  # ONNX Runtime's exceptions share no base class.
             message = f"Node '{self.node.name}' ({self.node.op_type}) cannot run: {plain_message(error)}."
             raise RunError(message) from error
 
-    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+    def _run_special(self, inputs: Sequence[Any]) -> list[Any]:
         node = self.node
+        if node.op_type == "Identity" and not node.domain:
+            return list(inputs)  # An empty optional, for which the shortcut gives None.
         if stand_ins.is_random(node, inputs):
             generator = np.random.default_rng([self._seed, zlib.crc32((node.name or "").encode())])
             return stand_ins.draw(node, inputs, generator)
@@ -83,17 +89,18 @@ class Kernel:
         if node.op_type == "BatchNormalization" and len(node.outputs) > 1:
             # In training mode the kernel overwrites the running statistics that it is given.
             inputs = [np.array(array) for array in inputs]
-        if self._runner is None:
-            self._present = [(i, f"i{i}") for i, value in enumerate(node.inputs) if value is not None]
-            types = tuple(self._input_type(i, inputs[i]) for i, _ in self._present)
-            self._runner, self.refused_by_runtime = _runner(
-                self._session_key(), types, tuple(self._opsets.items())
+        return self._run(inputs)
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+        is_large = self._spreads and inputs[0].size >= _LARGE_FROM_VALUES
+        if (runner := self._runners.get(is_large)) is None:
+            types = tuple(self._input_type(i, inputs[i]) for i, v in enumerate(self.node.inputs) if v)
+            threaded = is_large or self.node.op_type in _THREADED_OPS
+            runner, self.refused_by_runtime = _runner(
+                self._session_key(), types, tuple(self._opsets.items()), threaded
             )
-        results = self._runner({name: inputs[i] for i, name in self._present})
-        if len(results) == len(node.outputs):
-            return results
-        wanted = iter(results)
-        return [next(wanted) if value.name else None for value in node.outputs]
+            self._runners[is_large] = runner
+        return runner(inputs)
 
     def _input_type(self, position: int, given: Any) -> int | bytes:
         value = self.node.inputs[position]
@@ -118,14 +125,40 @@ class Kernel:
                 for v in values
             )
 
-        attributes = tuple(
-            ir.serde.serialize_attribute(
-                a if node.op_type == "BitCast" else _widened_attribute(a, self._source_of)
-            )
-            for a in node.attributes.values()
-        )
-        serialized = tuple(attribute.SerializeToString() for attribute in attributes)
+        serialized = tuple(map(self._serialized, node.attributes.data.values()))
         return node.domain, node.op_type, serialized, slots(node.inputs), slots(node.outputs)
+
+    def _serialized(self, attribute: ir.Attr) -> bytes:
+        if self.node.op_type != "BitCast":
+            attribute = _widened_attribute(attribute, self._source_of)
+        # The copies of a graph share their attributes.
+        if "serialized" not in attribute.meta:
+            attribute.meta["serialized"] = ir.serde.serialize_attribute(attribute).SerializeToString()
+        serialized: bytes = attribute.meta["serialized"]
+        return serialized
+
+
+class RememberingKernel(Kernel):
+    """For a node that depends only on shapes, as half of a transformer's do: it runs when they change.
+
+    It then gives the very same arrays again, which is how the next such node knows.
+    """
+
+    _latest: tuple[Sequence[Any], list[Any]] | None = None
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        latest, reads_shape = self._latest, self.node.op_type == "Shape"
+        given = inputs[0].shape if reads_shape else inputs
+        if latest and (given == latest[0] if reads_shape else all(map(is_, given, latest[0]))):
+            return list(latest[1])
+        results = super().__call__(inputs)
+        if all(map(_is_small, results)) and (reads_shape or all(map(_is_small, inputs))):
+            self._latest = given, list(results)
+        return results
+
+
+def _is_small(value: Any) -> bool:
+    return type(value) is np.ndarray and value.size <= _REMEMBER_UP_TO_VALUES
 
 
 # Domain, op, attributes, and per input and output: None if absent, or the type to cast it to, or 0.
@@ -148,18 +181,29 @@ def _widened_attribute(attribute: ir.Attr, source_of: SourceOf) -> ir.Attr:
 
 @lru_cache(maxsize=4096)
 def _runner(
-    key: _SessionKey, types: tuple[int | bytes, ...], opsets: tuple[tuple[str, int], ...]
+    key: _SessionKey, types: tuple[int | bytes, ...], opsets: tuple[tuple[str, int], ...], threaded: bool
 ) -> tuple[Runner, bool]:
-    model = _one_node_model(key, types, opsets)
+    """And whether it is a stand-in."""
+    model, is_stand_in = _one_node_model(key, types, opsets), False
+    run: Callable[[dict[str, Any]], list[Any]]
     try:
-        threads = 0 if key[1] in _THREADED_OPS else 1
-        session = cpu_session(model.SerializeToString(), optimize=False, threads=threads)
+        session = cpu_session(model.SerializeToString(), optimize=False, threads=0 if threaded else 1)
+        run = partial(session.run, [output.name for output in model.graph.output])
     except Exception as error:
         if "NOT_IMPLEMENTED" not in str(error):
             raise
-        return stand_ins.specification_runner(model, refusal=error), True
-    names = [output.name for output in model.graph.output]
-    return (lambda feeds: session.run(names, feeds)), False
+        run, is_stand_in = stand_ins.specification_runner(model, refusal=error), True
+    names, (*_, input_slots, output_slots) = [each.name for each in model.graph.input], key
+
+    def with_every_slot(inputs: Sequence[Any]) -> list[Any]:
+        return run(dict(zip(names, inputs, strict=False)))
+
+    def with_gaps(inputs: Sequence[Any]) -> list[Any]:
+        given = zip(inputs, input_slots, strict=True)
+        results = iter(with_every_slot([array for array, slot in given if slot is not None]))
+        return [None if slot is None else next(results) for slot in output_slots]
+
+    return with_gaps if None in (*input_slots, *output_slots) else with_every_slot, is_stand_in
 
 
 def _one_node_model(

@@ -5,19 +5,23 @@ from typing import Any
 
 import onnx_ir as ir
 
-from halfcheck.gpu.interpreter.kernels import Kernel, SourceOf, as_stored
+from halfcheck.gpu.formats import Array
+from halfcheck.gpu.graphs import subgraphs
+from halfcheck.gpu.interpreter.kernels import Kernel, RememberingKernel, SourceOf, as_stored
+
+_INDEX_TYPES = frozenset({ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL})
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Step:
     node: ir.Node
     kernel: Kernel | None
     """None for control flow."""
+    inputs: tuple[ir.Value | None, ...]
+    outputs: tuple[ir.Value, ...]
+    loads: list[tuple[int, ir.Value]]
+    """The inputs that are constants, by position, apart from the schedule's `indices`."""
     last_uses: list[ir.Value]
-
-
-def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 
 class Schedule:
@@ -28,8 +32,11 @@ class Schedule:
         self.seed = seed
         self.source_of = source_of
         self.steps: dict[ir.Graph, list[Step]] = {}
+        self.indices: dict[ir.Value, Array] = {}
+        """The constants that no format rounds: shapes, axes and the like."""
         self.derived: dict[object, Any] = {}
         """What others have worked out from the graph, kept for as long as it is."""
+        self._from_shapes: set[ir.Value | None] = {None}
         self._plan(model.graph)
 
     @property
@@ -44,16 +51,36 @@ class Schedule:
     def _plan(self, graph: ir.Graph) -> list[ir.Value]:
         """Returns the values that `graph` reads from the graphs around it."""
         steps = self.steps[graph] = []
-        last_step: dict[ir.Value, Step] = {}
+        last_step: dict[ir.Value | None, Step] = {}
         for node in graph:
-            bodies = subgraphs(node)
-            kernel = None if bodies else Kernel(node, self.model.opset_imports, self.seed, self.source_of)
-            steps.append(Step(node, kernel, []))
-            captured = [value for body in bodies for value in self._plan(body)]
-            for value in (*node.inputs, *captured, *node.outputs):
-                if value is not None:
-                    last_step[value] = steps[-1]
-        for value, step in last_step.items():
-            if value.graph is graph and value.producer() is not None and not value.is_graph_output():
-                step.last_uses.append(value)
-        return [value for value in (*last_step, *graph.outputs) if value.graph is not graph]
+            inputs, outputs, bodies = tuple(node.inputs), tuple(node.outputs), subgraphs(node)
+            loads = [(i, v) for i, v in enumerate(inputs) if v is not None and self._needs_loading(v)]
+            step = Step(node, None if bodies else self._kernel(node), inputs, outputs, loads, [])
+            steps.append(step)
+            for body in bodies:
+                last_step.update(dict.fromkeys(self._plan(body), step))
+            for value in inputs + outputs:
+                last_step[value] = step
+        computed = {value for step in steps for value in step.outputs}
+        for value in computed.difference(graph.outputs):
+            last_step[value].last_uses.append(value)
+        if graph is self.model.graph:
+            return []
+        return [value for value in (*last_step, *graph.outputs) if value and value.graph is not graph]
+
+    def _needs_loading(self, value: ir.Value) -> bool:
+        tensor = value.const_value
+        if tensor is None or value in self.indices:
+            return False
+        if tensor.dtype not in _INDEX_TYPES or value.producer() or value.is_graph_input():
+            return True
+        self.indices[value] = tensor.numpy()
+        self._from_shapes.add(value)
+        return False
+
+    def _kernel(self, node: ir.Node) -> Kernel:
+        kind = Kernel
+        if (node.op_type == "Shape" and not node.domain) or self._from_shapes.issuperset(node.inputs):
+            self._from_shapes.update(node.outputs)
+            kind = RememberingKernel
+        return kind(node, self.model.opset_imports, self.seed, self.source_of)

@@ -4,13 +4,15 @@ Over half the nodes of an exported transformer are of these. A view costs nothin
 copy the tensor and take longer to call than to run.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import HELD_AS_FLOAT32, Array
+from halfcheck.gpu.interpreter import small_arithmetic
 
 Shortcut = Callable[..., Any]
 
@@ -26,7 +28,7 @@ def rearranges(node: ir.Node) -> bool:
 
 
 def shortcut_for(node: ir.Node) -> Shortcut | None:
-    """A function from the node's inputs to its one output."""
+    """A function from the node's inputs to its one output, or to None where a session does it better."""
     if node.domain:
         return None
     attributes = node.attributes
@@ -48,22 +50,33 @@ def shortcut_for(node: ir.Node) -> Shortcut | None:
             )
         case "Unsqueeze":
             fixed = attributes.get_ints("axes")
-            return lambda value, axes=None: np.expand_dims(value, tuple(fixed or axes.reshape(-1).tolist()))
+            return lambda value, axes=None: _unsqueeze(value, fixed or axes.reshape(-1).tolist())
         case "Concat":
             axis = attributes.get_int("axis")
-            return lambda *parts: np.concatenate(
-                [part for part in parts if part.size] if _ragged(parts) else parts, axis
-            )
+            return lambda *parts: np.concatenate(_not_empty(parts) or parts, axis)
         case "Gather":
             along = attributes.get_int("axis") or 0
             return lambda value, indices: np.asarray(value.take(indices, along), value.dtype)
-    return None
+        case "Transpose":
+            return partial(_transposed_view, attributes.get_ints("perm"))
+    return small_arithmetic.function_for(node)
 
 
-def _ragged(parts: tuple[Array, ...]) -> bool:
+def _not_empty(parts: tuple[Array, ...]) -> list[Array]:
     """ONNX Runtime skips an empty part whatever its shape, and exported caches rely on that."""
-    return 0 < sum(not part.size for part in parts) < len(parts)
+    return [part for part in parts if part.size]
 
 
 def _reshape(value: Array, shape: Array) -> Array:
     return value.reshape([size or value.shape[axis] for axis, size in enumerate(shape.tolist())])
+
+
+def _unsqueeze(value: Array, axes: Sequence[int]) -> Array:
+    if len(axes) == 1 and 0 <= axes[0] <= value.ndim:
+        return value.reshape((*value.shape[: axes[0]], 1, *value.shape[axes[0] :]))
+    return np.expand_dims(value, tuple(axes))
+
+
+def _transposed_view(order: Sequence[int] | None, value: Array) -> Array | None:
+    view = value.transpose(order)
+    return view if view.flags.c_contiguous else None

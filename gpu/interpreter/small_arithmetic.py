@@ -3,8 +3,8 @@
 Only ops whose result IEEE 754 fixes to the last bit are here, so the CPU kernel would give the same.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -20,16 +20,18 @@ _FUNCTIONS: dict[str, np.ufunc] = {
     "Neg": np.negative,
 }
 _SMALL_UP_TO = 2**14
+_FLOAT32 = np.dtype(np.float32)
 
 
-def function_for(node: ir.Node) -> np.ufunc | None:
-    is_float = not node.domain and all(value.dtype in HELD_AS_FLOAT32 for value in node.outputs)
-    return _FUNCTIONS.get(node.op_type) if is_float else None
+def function_for(node: ir.Node) -> Callable[..., Array | None] | None:
+    """It gives None for large tensors."""
+    function = _FUNCTIONS.get(node.op_type)
+    return partial(_if_small, function) if function and node.outputs[0].dtype in HELD_AS_FLOAT32 else None
 
 
 @np.errstate(all="ignore")
-def if_small(function: np.ufunc, inputs: Sequence[Any]) -> Array | None:
+def _if_small(function: np.ufunc, *inputs: Array) -> Array | None:
     for array in inputs:
-        if array.size > _SMALL_UP_TO or array.dtype != np.float32:
+        if array.size > _SMALL_UP_TO or array.dtype != _FLOAT32:
             return None
     return np.asarray(function(*inputs), order="C")

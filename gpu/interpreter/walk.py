@@ -12,7 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import carried
-from halfcheck.gpu.interpreter.checkpoints import Checkpoints
+from halfcheck.gpu.interpreter.checkpoints import Checkpoints, Live
+from halfcheck.gpu.interpreter.cores import taking_turns
 from halfcheck.gpu.interpreter.kernels import Kernel
 from halfcheck.gpu.interpreter.recording import recorded
 from halfcheck.gpu.interpreter.schedule import Schedule, Step
@@ -58,7 +59,7 @@ def resume(
     walk.feed([{name: carried(value) for name, value in feeds.items()}])
     walk.values.update(live)
     walk.execute(steps[start:first])
-    checkpoints.keep(first, walk.values)
+    checkpoints.keep(first, {v: sides for v, sides in walk.values.items() if v not in schedule.indices})
     walk.execute(steps[first:])
     return walk.outputs()[0]
 
@@ -95,7 +96,7 @@ def _each_side(function: Callable[..., Any], *values: Sides) -> Sides:
 
 class _Walk:
     def __init__(self, schedule: Schedule, machine: Machine, sides: int) -> None:
-        self.values: dict[ir.Value, Sides] = {}
+        self.values: Live = {value: (array,) * sides for value, array in schedule.indices.items()}
         self._schedule = schedule
         self._machine = machine
         self._sides = sides
@@ -116,16 +117,16 @@ class _Walk:
 
     @np.errstate(all="ignore")
     def execute(self, steps: Sequence[Step]) -> None:
-        values = self.values
-        for step in steps:
-            node = step.node
-            inputs = [None if value is None else self._read(value, node) for value in node.inputs]
-            outputs = (
-                self._machine.execute(step.kernel, inputs) if step.kernel else self._control(node, inputs)
-            )
-            values.update(zip(node.outputs, outputs, strict=False))
-            for value in step.last_uses:
-                values.pop(value, None)
+        values, load = self.values, self._machine.load
+        with taking_turns(self._machine.execute) as execute:
+            for step in steps:
+                inputs = list(map(values.get, step.inputs))
+                for position, constant in step.loads:
+                    inputs[position] = inputs[position] or load(constant, step.node)
+                outputs = execute(step.kernel, inputs) if step.kernel else self._control(step.node, inputs)
+                values.update(zip(step.outputs, outputs, strict=False))
+                for value in step.last_uses:
+                    values.pop(value, None)
 
     def _read(self, value: ir.Value, reader: ir.Node | None) -> Sides:
         return self.values.get(value) or self._machine.load(value, reader)

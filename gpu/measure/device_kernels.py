@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from halfcheck.gpu.graphs import all_nodes
 from halfcheck.gpu.interpreter import stand_ins
 from halfcheck.gpu.placement import roles
 from halfcheck.gpu.placement.layout import Layout
@@ -48,7 +49,7 @@ class _Batches:
         self._constants = roles.constant_nodes(model)
         self._kernel_of = {
             node: (node.graph, place.kernel)
-            for node in model.graph.all_nodes()
+            for node in all_nodes(model.graph)
             if (place := layout.places[node.name or ""]).kernel is not None and place.on_gpu
         }
         self._node_counts = Counter(self._kernel_of.values())

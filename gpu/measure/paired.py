@@ -5,22 +5,23 @@ apart from what it inherited, and it shows a fault that an earlier one would hid
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from operator import is_
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import Array
+from halfcheck.gpu.formats import Array, format_of
 from halfcheck.gpu.interpreter import walk
-from halfcheck.gpu.interpreter.flops import node_flops
-from halfcheck.gpu.interpreter.kernels import Kernel
+from halfcheck.gpu.interpreter.flops import MATMUL_OPS, node_flops
+from halfcheck.gpu.interpreter.kernels import Kernel, RememberingKernel
 from halfcheck.gpu.interpreter.walk import Sides
 from halfcheck.gpu.measure import statistics
 from halfcheck.gpu.measure.statistics import Baseline, Deviation, Magnitudes, Range, is_float_array
 from halfcheck.gpu.runtime import RunError
 from halfcheck.gpu.simulation.program import Feeds, Outputs, Program
-from halfcheck.gpu.simulation.rounding import format_of, shortened
+from halfcheck.gpu.simulation.rounding import shortened
 
 _STEP_OPS = frozenset({"Floor", "Ceil", "Round", "Sign"})
 
@@ -105,7 +106,7 @@ class _PairedMachine:
         self._own_errors = own_errors
 
     def load(self, constant: ir.Value, reader: ir.Node | None) -> Sides:
-        exact = self._program.exact_constant(constant)
+        exact = self._program.exact_constant(constant, reader)
         return exact, self._program.constant(constant, reader) if format_of(constant) else exact
 
     def _record(self, value: ir.Value, measure: TensorMeasure) -> None:
@@ -114,13 +115,17 @@ class _PairedMachine:
 
     def execute(self, kernel: Kernel, inputs: Sequence[Sides | None]) -> Sequence[Sides]:
         node = kernel.node
-        sound, inherited = ([sides and sides[side] for sides in inputs] for side in (0, 1))
+        sound = [sides and sides[0] for sides in inputs]
+        inherited = [sides and sides[1] for sides in inputs]
         expected = kernel(sound)
+        if type(kernel) is RememberingKernel and _is_same_index(node, sound, inherited, expected):
+            self._count_flops(node, sound, expected)
+            return [(expected[0], expected[0])]
         results = self._alongside(kernel, inherited, sound, expected)
         self._count_flops(node, sound, expected)
         if kernel.rearranges and self._carry_over(node, expected[0]):
             return list(zip(expected, results, strict=True))
-        results = self._program.store(kernel, results)
+        results = self._program.store(kernel, results, spared=[*sound, *inherited, *expected])
         alone = None
         for position, value in enumerate(node.outputs):
             reference = expected[position]
@@ -141,14 +146,16 @@ class _PairedMachine:
         if source is None or node.graph is not self._program.model.graph:
             return False
         own = source.own and OwnError(from_underflow=source.own.from_underflow)
-        self.measurement.tensors[node.outputs[0]] = replace(source, shape=reference.shape, own=own)
+        self.measurement.tensors[node.outputs[0]] = TensorMeasure(
+            reference.shape, source.range, source.typical, source.magnitudes, source.error, own
+        )
         return True
 
     def _alongside(
         self, kernel: Kernel, inputs: list[Any], sound: list[Any], expected: list[Any]
     ) -> list[Any]:
         """The node's results on `inputs`. Where they cannot be compared, the fp32 ones stand in."""
-        same_inputs = all(given is fp32 for given, fp32 in zip(inputs, sound, strict=True))
+        same_inputs = all(map(is_, inputs, sound))
         if same_inputs and kernel.node not in self._program.departures.kernels:
             return expected
         try:
@@ -180,7 +187,7 @@ class _PairedMachine:
         bounds = statistics.value_range(reference)
         baseline = Baseline(reference, bounds)
         sizes = statistics.magnitudes(reference, bounds, format_of(value) or self._program.half)
-        error = 0.0 if result is reference else baseline.deviation(result).relative_l2
+        error = 0.0 if result is reference else baseline.relative_l2(result)
         own = None if alone is None else self._own_error(value, reference, baseline, alone)
         return TensorMeasure(reference.shape, bounds, baseline.root_mean_square, sizes, error, own)
 
@@ -209,8 +216,18 @@ class _PairedMachine:
             )
 
     def _count_flops(self, node: ir.Node, inputs: list[Any], outputs: list[Any]) -> None:
-        shapes = ([getattr(array, "shape", None) for array in arrays] for arrays in (inputs, outputs))
-        self.measurement.flops[node] = self.measurement.flops.get(node, 0) + node_flops(node, *shapes)
+        if node.op_type in MATMUL_OPS:
+            shapes = ([getattr(array, "shape", None) for array in arrays] for arrays in (inputs, outputs))
+            flops = node_flops(node, *shapes)
+        else:
+            flops = sum([getattr(array, "size", 0) for array in outputs])
+        self.measurement.flops[node] = self.measurement.flops.get(node, 0) + flops
+
+
+def _is_same_index(node: ir.Node, sound: list[Any], inherited: list[Any], results: list[Any]) -> bool:
+    """Both sides have the same shapes, or have been made to."""
+    same_inputs = node.op_type == "Shape" or all(map(is_, sound, inherited))
+    return same_inputs and len(results) == 1 and not is_float_array(results[0])
 
 
 def _shape(value: Any) -> Any:

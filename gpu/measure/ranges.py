@@ -1,16 +1,16 @@
 """How large each float tensor of a graph is: all that planning a repair needs to know of its values."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import carried
-from halfcheck.gpu.interpreter.schedule import subgraphs
-from halfcheck.gpu.interpreter.shortcuts import rearranges
+from halfcheck.gpu.interpreter.schedule import Schedule
 from halfcheck.gpu.measure import statistics
 from halfcheck.gpu.simulation.program import Feeds, Outputs, Program
 
@@ -66,21 +66,21 @@ class Ranges:
 def observe_ranges(program: Program, feeds: Feeds) -> tuple[Outputs, Ranges]:
     sizes: dict[str | None, Size] = {}
 
+    sources, unreported = _layout(program.schedule)
+
     def record(name: str | None, array: Any) -> None:
         if isinstance(array, list) or (isinstance(array, np.ndarray) and array.dtype.kind == "f"):
-            sizes[name] = sizes.get(name, Size()).join(_size_of(array))
+            size = _size_of(array)
+            sizes[name] = sizes[name].join(size) if name in sizes else size
 
     def observe(node: ir.Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        source = node.inputs[0] if rearranges(node) else None
-        if source is not None and source.name in sizes and _has_kernel(source.producer()):
-            sizes[node.outputs[0].name] = sizes[source.name]
+        if node in sources and sources[node] in sizes:
+            sizes[node.outputs[0].name] = sizes[sources[node]]
             return
         for result, array in zip(node.outputs, outputs, strict=True):
             record(result.name, array)
-        for value, array in zip(node.inputs, inputs, strict=True):
-            # Inputs of a graph or a loop body, and results of control flow, have no kernel to report them.
-            if value is not None and value.const_value is None and not _has_kernel(value.producer()):
-                record(value.name, array)
+        for position, name in unreported.get(node, ()):
+            record(name, inputs[position])
 
     outputs = program.run(feeds, observe)
     for name in outputs.keys() - sizes.keys():
@@ -95,5 +95,24 @@ def _size_of(values: Any) -> Size:
     return Size(bounds.peak, statistics.root_mean_square(values, bounds), values.size)
 
 
-def _has_kernel(node: ir.Node | None) -> bool:
-    return node is not None and not subgraphs(node)
+_Layout = tuple[dict[ir.Node, str | None], dict[ir.Node, list[tuple[int, str | None]]]]
+
+
+def _layout(schedule: Schedule) -> _Layout:
+    """By node: the computed tensor that it only rearranges, and the inputs that no kernel reports.
+
+    Those are the inputs of a graph or a loop body, and the results of control flow.
+    """
+    if (known := schedule.derived.get(_layout)) is not None:
+        return cast(_Layout, known)
+    steps = [(step, step.kernel) for steps in schedule.steps.values() for step in steps if step.kernel]
+    reported = {value for step, _ in steps for value in step.outputs}
+    sources, unreported = {}, defaultdict(list)
+    for step, kernel in steps:
+        for position, value in enumerate(step.inputs):
+            if value is not None and value not in reported and value.const_value is None:
+                unreported[step.node].append((position, value.name))
+        if kernel.rearranges and (source := step.inputs[0]) and source in reported:
+            sources[step.node] = source.name
+    schedule.derived[_layout] = sources, unreported
+    return sources, unreported

@@ -1,7 +1,10 @@
 """Reduces a tensor to the few numbers that an audit keeps of it."""
 
 import math
+import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -11,7 +14,10 @@ LOWEST_BIN, HIGHEST_BIN = -30, 21
 
 _HISTOGRAM_SAMPLE = 4096
 _BLOCK_VALUES = 2**16
-_FLOAT32_BIAS = 127
+_ONE, _FRACTION_BITS, _NO_BITS = np.uint32(1), np.uint32(23), 2**32 - 1
+# The biased float32 exponent at which each bin starts.
+_FIRST_EXPONENTS = np.array([0, *range(127 + LOWEST_BIN + 1, 127 + HIGHEST_BIN + 1)])
+_DOT_PRODUCT_FROM = 32
 # Sums of squares stay within float32 for magnitudes between these.
 _SAFE_TO_SQUARE = (1e-12, 1e14)
 
@@ -60,51 +66,76 @@ def is_float_array(value: object) -> bool:
 
 
 def value_range(values: Array) -> Range:
-    low, high = float(values.min()), float(values.max())
+    if values.size <= _BLOCK_VALUES:
+        # These start far sooner than a reduction does, and find a NaN too.
+        low, high = float(values.item(values.argmin())), float(values.item(values.argmax()))
+    else:
+        ends = np.array([(block.min(), block.max()) for block in _blocks(values)])
+        low, high = float(ends.min()), float(ends.max())
     if math.isfinite(low) and math.isfinite(high):
         return Range(low, high, infinite=False)
     finite = values[np.isfinite(values)]
     return Range(float(finite.min()), float(finite.max()), True) if finite.size else Range(0.0, 0.0, True)
 
 
+def _blocks(values: Array) -> Iterator[Array]:
+    """Each stays in the processor's cache from one pass over it to the next."""
+    flat = values.ravel("K")
+    return (flat[start : start + 2 * _BLOCK_VALUES] for start in range(0, flat.size, 2 * _BLOCK_VALUES))
+
+
 def root_mean_square(values: Array, bounds: Range) -> float:
-    flat = _squarable(values, bounds).reshape(-1)
+    flat = _squarable(values, bounds).ravel("K")
     if bounds.infinite:
         flat = flat[np.isfinite(flat)]
     return math.sqrt(float(flat @ flat) / values.size)
 
 
 def magnitudes(values: Array, bounds: Range, half: Format) -> Magnitudes:
-    sizes = np.abs(values, dtype=np.float32).reshape(-1)
     if bounds.infinite:
-        sizes = sizes[np.isfinite(sizes)]
-    overflowed = np.count_nonzero(sizes >= half.overflows_from) if bounds.peak >= half.overflows_from else 0
-    bits = sizes.view(np.uint32)
+        values = values[np.isfinite(values)]
     # An odd stride does not fall in step with a power-of-two row length.
-    sample = bits[:: (bits.size // _HISTOGRAM_SAMPLE) | 1]
+    stride = (values.size // _HISTOGRAM_SAMPLE) | 1
+    sample = _magnitude_bits(values.reshape(-1) if stride == 1 else values.flat[::stride])
     histogram = _histogram(sample)
     if bounds.peak == 0:
         return Magnitudes(0.0, 0, 0, histogram)
-    # Positive floats sort like their bits, and subtracting 1 wraps the zeros round to the far end.
-    bits -= np.uint32(1)
-    smallest = float((bits.min() + np.uint32(1)).view(np.float32))
-    limit = np.float32(half.vanishes_up_to).view(np.uint32)
-    flushed = np.count_nonzero(bits < limit) if smallest <= half.vanishes_up_to else 0
+    least, flushed, overflowed = _NO_BITS, 0, 0
+    for bits in [sample] if stride == 1 else map(_magnitude_bits, _blocks(values)):
+        if bounds.peak >= half.overflows_from:
+            overflowed += int(np.count_nonzero(bits.view(np.float32) >= half.overflows_from))
+        # Positive floats sort like their bits, and subtracting 1 wraps the zeros round to the far end.
+        bits -= _ONE
+        lowest = bits.item(bits.argmin())
+        if lowest < (limit := _bits_of(half.vanishes_up_to)):
+            flushed += int(np.count_nonzero(bits < limit))
+        least = min(least, lowest)
+    (smallest,) = struct.unpack("f", struct.pack("I", (least + 1) & _NO_BITS))
     # A sample could miss the very values that matter.
     if overflowed and (beyond := math.ceil(math.log2(half.largest)) - LOWEST_BIN) < len(histogram):
-        large = np.abs(values[np.abs(values) >= half.overflows_from], dtype=np.float32)
-        histogram[beyond:] = _histogram(large[np.isfinite(large)].view(np.uint32))[beyond:]
+        large = _magnitude_bits(values[np.abs(values) >= half.overflows_from])
+        histogram[beyond:] = _histogram(large[np.isfinite(large.view(np.float32))])[beyond:]
     for extreme in (smallest, bounds.peak):
         index = min(max(math.frexp(extreme)[1] - 1, LOWEST_BIN), HIGHEST_BIN) - LOWEST_BIN
-        histogram[index] = max(histogram[index], 1)
-    return Magnitudes(smallest, int(overflowed), int(flushed), histogram)
+        if not histogram[index]:
+            histogram[index] = 1
+    return Magnitudes(smallest, overflowed, flushed, histogram)
+
+
+def _magnitude_bits(values: Array) -> Array:
+    return np.abs(values, dtype=np.float32).view(np.uint32)
+
+
+@cache
+def _bits_of(number: float) -> int:
+    return int(np.float32(number).view(np.uint32))
 
 
 def _histogram(bits: Array) -> Array:
     """Of the magnitudes whose float32 bits these are."""
-    exponents = (bits[bits != 0] >> 23).astype(np.intp) - (_FLOAT32_BIAS + LOWEST_BIN)
-    last = HIGHEST_BIN - LOWEST_BIN
-    return np.bincount(np.minimum(np.maximum(exponents, 0), last), minlength=last + 1)
+    histogram = np.add.reduceat(np.bincount(bits >> _FRACTION_BITS, minlength=256), _FIRST_EXPONENTS)
+    histogram[0] -= bits.size - np.count_nonzero(bits)
+    return histogram
 
 
 @dataclass(frozen=True)
@@ -124,8 +155,8 @@ class Baseline:
         self._finite = np.isfinite(values) if bounds.infinite else None
         self._bounds = bounds
         self.rows = self._as_rows(values)
-        self._energy = np.einsum("ij,ij->i", self.rows, self.rows)
-        self._total = float(self._energy.sum(dtype=np.float64))
+        self._energy = _row_energy(self.rows)
+        self._total = float(np.add.reduce(self._energy, dtype=np.float64))
         self.root_mean_square = math.sqrt(self._total / values.size)
 
     def _as_rows(self, values: Array) -> Array:
@@ -138,22 +169,43 @@ class Baseline:
 
         A row counts as at least `row_floor` times as long as the typical one.
         """
-        rows, energy = self._as_rows(values), np.empty_like(self._energy)
+        energy, relative_l2 = self._error(values)
+        if relative_l2 in (0, math.inf) or self._total == 0:
+            return Deviation(relative_l2, relative_l2)
+        floored = (
+            np.maximum(self._energy, row_floor**2 * self._total / len(energy)) if row_floor else self._energy
+        )
+        shares = energy / floored
+        worst = shares.item(shares.argmax())
+        if not math.isfinite(worst):
+            worst = float(np.max(shares, where=floored > 0, initial=0.0))
+        return Deviation(relative_l2, math.sqrt(worst))
+
+    def relative_l2(self, values: Array) -> float:
+        return self._error(values)[1]
+
+    def _error(self, values: Array) -> tuple[Array, float]:
+        """Each row's squared error, and the relative L2 error of the whole."""
+        rows = self._as_rows(values)
         # In blocks, the difference never leaves the processor's cache.
         step = max(1, _BLOCK_VALUES // rows.shape[1])
-        for start in range(0, len(rows), step):
-            difference = rows[start : start + step] - self.rows[start : start + step]
-            energy[start : start + step] = np.einsum("ij,ij->i", difference, difference)
-        total = float(energy.sum(dtype=np.float64))
-        if total == 0:
-            return Deviation(0.0, 0.0)
+        if len(rows) <= step:
+            energy = _row_energy(rows - self.rows)
+        else:
+            blocks = (slice(start, start + step) for start in range(0, len(rows), step))
+            energy = np.concatenate([_row_energy(rows[block] - self.rows[block]) for block in blocks])
+        total = float(np.add.reduce(energy, dtype=np.float64))
         if not math.isfinite(total):
-            return Deviation(math.inf, math.inf)
-        if self._total == 0:
-            return Deviation(1.0, 1.0)
-        floored = np.maximum(self._energy, row_floor**2 * self._total / len(rows))
-        worst = np.max(energy / floored, where=floored > 0, initial=0.0)
-        return Deviation(math.sqrt(total / self._total), math.sqrt(float(worst)))
+            return energy, math.inf
+        return energy, math.sqrt(total / self._total) if self._total else float(total > 0)
+
+
+def _row_energy(rows: Array) -> Array:
+    is_long = rows.shape[1] >= _DOT_PRODUCT_FROM or len(rows) <= _DOT_PRODUCT_FROM
+    energy: Array = (
+        np.vecdot(rows, rows) if is_long and rows.flags.c_contiguous else np.einsum("ij,ij->i", rows, rows)
+    )
+    return energy
 
 
 def _squarable(values: Array, bounds: Range) -> Array:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import HALF_TYPES, Array, carried
+from halfcheck.gpu.graphs import all_nodes
 from halfcheck.gpu.placement import roles
 
 Match = list[ir.Node]
@@ -37,15 +38,15 @@ def find_fusions(model: ir.Model, device: str) -> Fusions:
     norms = [match for core in cores if (match := _layer_norm(core))]
     early = model.opset_imports.get("", 0) >= _LAYER_NORM_OPSET
     norms = [match for match in norms if early or not _follows_transpose(match)]
-    folds = [match for node in model.graph.all_nodes() if (match := folded_into(node))]
+    folds = [match for node in all_nodes(model.graph) if (match := folded_into(node))]
     if device != "cuda":
-        gates = [match for node in model.graph.all_nodes() if (match := _gate(node))]
+        gates = [match for node in all_nodes(model.graph) if (match := _gate(node))]
         return Fusions(list(map(_with_leading_cast, norms)), folds, gates=gates)
     taken = {node for match in norms for node in match}
     norms += [core for core in cores if core[0] not in taken and not _follows_transpose(core)]
     taken.update(node for match in norms + folds for node in match)
     products = []
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         if len(match := [each for each in _scaled_product(node) if each not in taken]) > 1 and node in match:
             products.append(match)
             taken.update(match)
@@ -153,7 +154,7 @@ def _follows_transpose(match: Match) -> bool:
 def _normalisers(model: ir.Model) -> list[Match]:
     """x / sqrt(mean(x^2) + epsilon) * scale, also as x * (1 / sqrt(...)) * scale."""
     found = []
-    for square in model.graph.all_nodes():
+    for square in all_nodes(model.graph):
         if square.op_type != "Pow" or _scalar(square.inputs[1]) != 2:
             continue
         chain = [square]

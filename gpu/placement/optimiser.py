@@ -8,6 +8,7 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
+from halfcheck.gpu.graphs import all_nodes
 from halfcheck.gpu.placement import roles
 
 # ONNX Runtime merges equal constants up to this many values.
@@ -24,7 +25,7 @@ class Simplified:
         self._constants = constants
         self._replacements: dict[ir.Value, ir.Value] = {}
         self._folded_shapes: set[ir.Value] = set()
-        nodes = list(model.graph.all_nodes())
+        nodes = all_nodes(model.graph)
         self._merge_repeats(nodes)
         nodes = [node for node in nodes if node not in self.idle and node not in self.repeats]
         self._fold_reshape_targets(nodes)

@@ -5,6 +5,7 @@ from math import prod
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import HALF_TYPES
+from halfcheck.gpu.graphs import all_nodes
 from halfcheck.gpu.interpreter.flops import MATMUL_OPS
 from halfcheck.gpu.placement import layout, roles
 from halfcheck.gpu.placement.fusions import Match, find_fusions
@@ -56,7 +57,7 @@ class _Prediction:
         self.copied: dict[ir.Value, None] = {}
         # ONNX Runtime looks for nodes to leave on the CPU only downstream of a Shape or a Size.
         self._after_shape: set[ir.Value | None] = set()
-        for node in model.graph.all_nodes():
+        for node in all_nodes(model.graph):
             place = self.places[node] = self._place(node)
             if place.kernel == node.name:
                 self._track_memory(node, place)

@@ -4,6 +4,8 @@ from math import prod
 
 import onnx_ir as ir
 
+from halfcheck.gpu.graphs import all_nodes
+
 _READS_ONLY_SHAPE = frozenset({"Shape", "Size"})
 # Room for two values per axis, as in Pad's argument.
 _LARGEST_SHAPE_TENSOR = 16
@@ -26,7 +28,7 @@ def does_nothing(node: ir.Node) -> bool:
 def constant_nodes(model: ir.Model) -> set[ir.Node]:
     """The nodes that ONNX Runtime computes once, when it creates a session."""
     found: set[ir.Node] = set()
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         if has_subgraph(node) or node.op_type == "DequantizeLinear" or is_random(node):
             continue
         inputs = [value for value in node.inputs if value is not None]
@@ -39,7 +41,7 @@ def constant_nodes(model: ir.Model) -> set[ir.Node]:
 def shape_nodes(model: ir.Model, constants: set[ir.Node]) -> set[ir.Node]:
     """The nodes that compute a few numbers from nothing but shapes and constants."""
     found: set[ir.Node] = set()
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         sources = [value.producer() for value in node.inputs if value is not None and not is_constant(value)]
         from_shapes = all(source in found or source in constants for source in sources)
         if node.op_type in _READS_ONLY_SHAPE or (from_shapes and _stays_small(node)):

@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from halfcheck.gpu.graphs import all_nodes
 from halfcheck.gpu.interpreter.flops import MATMUL_OPS, node_flops
 from halfcheck.gpu.interpreter.schedule import Schedule
 from halfcheck.gpu.runtime import RunError
@@ -27,7 +28,7 @@ class Sizes:
                 if isinstance(dim, ir.SymbolicDim) and dim.value:
                     self._bound[dim.value] = size
         self._sizes: dict[str, int | None] = dict(self._bound)
-        products = (node for node in model.graph.all_nodes() if node.op_type in MATMUL_OPS)
+        products = (node for node in all_nodes(model.graph) if node.op_type in MATMUL_OPS)
         if any(self.shape(value) is None for node in products for value in (*node.inputs[:2], *node.outputs)):
             self._run_once()
 

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from halfcheck.gpu.interpreter.schedule import subgraphs
+from halfcheck.gpu.graphs import all_nodes, subgraphs
 from halfcheck.gpu.placement import layout, roles
 from halfcheck.gpu.placement.kernel_table import input_types, load_table
 from halfcheck.gpu.placement.layout import Layout, Place, Transfer
@@ -43,7 +43,7 @@ class _Matching:
         self._model, self._trace = model, trace
         self._provider, self._title = provider.ort_name, provider.title
         self._table = load_table(provider.name, provider.title)
-        self._nodes = {node.name or "": node for node in model.graph.all_nodes()}
+        self._nodes = {node.name or "": node for node in all_nodes(model.graph)}
         self._constants = roles.constant_nodes(model)
         self._shapes = roles.shape_nodes(model, self._constants)
         self._writers = {output: kernel for kernel in trace.kernels for output in kernel.outputs}

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from halfcheck.gpu.graphs import all_nodes
 from halfcheck.gpu.interpreter.kernels import Kernel
 from halfcheck.gpu.interpreter.schedule import Schedule
 from halfcheck.gpu.simulation.program import Program
@@ -20,7 +21,7 @@ def with_seeded_noise(model: ir.Model, samples: Sequence[Mapping[str, Any]], see
     """`model` itself if it draws no noise, or else a copy that reads its noise from constants."""
     if model.opset_imports.get("", 0) < _SLICE_TAKES_INPUTS_FROM or not samples:
         return model
-    if not any(node.op_type in _NOISE_OPS for node in model.graph.all_nodes()):
+    if not any(node.op_type in _NOISE_OPS for node in all_nodes(model.graph)):
         return model
     seeded = model.clone()
     counts: dict[ir.Node, int] = {}

@@ -18,6 +18,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from halfcheck.gpu.graphs import all_nodes
 from halfcheck.gpu.interpreter.recording import recorded
 from halfcheck.gpu.interpreter.steps import stepping_of
 from halfcheck.gpu.placement.trace import Trace, read_trace
@@ -88,7 +89,7 @@ class DeviceProcess:
                 write_values(sample, values)
             request = {"model": path, "scratch": name, "samples": samples, "traced": traced, "timed": timed}
             # A profile has a record for every node of every trip of a loop, which can take gigabytes.
-            loops = any(node.op_type in {"Loop", "Scan"} for node in model.graph.all_nodes())
+            loops = any(node.op_type in {"Loop", "Scan"} for node in all_nodes(model.graph))
             request["profiled"] = traced and not loops
             try:
                 if self._child is None:

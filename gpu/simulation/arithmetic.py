@@ -1,20 +1,19 @@
 """How a device departs from computing each node in fp32 and rounding its result once."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import Array
+from halfcheck.gpu.formats import Array, format_of
 from halfcheck.gpu.placement.fusions import Match
-from halfcheck.gpu.simulation.rounding import format_of
 
 DeviceKernel = Callable[[ir.Node, Sequence[Any]], list[Array] | None]
 """Gets and returns float32 arrays. None leaves the node to the ideal kernel."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Departures:
     """Of one device, on one graph. Each node's result still stands for that node alone."""
 
@@ -29,11 +28,21 @@ class Departures:
     unmodelled: Set[ir.Node] = frozenset()
     """The device may depart here too, but they are simulated as ideal."""
 
+    def without(self, is_left_out: Callable[[ir.Node], bool]) -> "Departures":
+        kernels = {node: kernel for node, kernel in self.kernels.items() if not is_left_out(node)}
+        return self if len(kernels) == len(self.kernels) else replace(self, kernels=kernels)
+
 
 @dataclass(frozen=True)
 class Arithmetic:
     name: str
     departures: Callable[[ir.Model], Departures]
+    part_of: "Arithmetic | None" = None
+    leaves_out: Callable[[ir.Node], bool] = lambda node: False
+
+    def without(self, is_left_out: Callable[[ir.Node], bool]) -> "Arithmetic":
+        """The same device, with ideal kernels for these nodes."""
+        return replace(self, part_of=self, leaves_out=is_left_out)
 
 
 IDEAL = Arithmetic("simulated", lambda model: Departures())

@@ -4,14 +4,14 @@ All of it is read from ONNX Runtime's source. None of it has been compared with 
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from math import prod
 
 import numpy as np
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import FP16, Array, carried
+from halfcheck.gpu.formats import FP16, Array, carried, format_of
+from halfcheck.gpu.graphs import all_nodes
 from halfcheck.gpu.interpreter.attention import ATTENTION_OPS, ScorePeaks
 from halfcheck.gpu.interpreter.flops import MATMUL_OPS
 from halfcheck.gpu.interpreter.kernels import Kernel
@@ -28,7 +28,6 @@ from halfcheck.gpu.simulation.operands import (
     own_type,
     running_sum,
 )
-from halfcheck.gpu.simulation.rounding import format_of
 
 _TF32_CAUSE = "TF32, which is on by default, gives an fp32 product only fp16's digits"
 _CAUSES = {
@@ -56,7 +55,7 @@ def departures(model: ir.Model) -> Departures:
     in_norms = {node for match in fusions.norms for node in match}
     kernels = {
         node: kernel
-        for node in model.graph.all_nodes()
+        for node in all_nodes(model.graph)
         if node not in in_norms and (kernel := _kernel(node, opsets)) and not table.why_missing(node, opsets)
     }
     for match in fusions.scaled_products:
@@ -70,13 +69,6 @@ def departures(model: ir.Model) -> Departures:
         unrounded_in(fusions.matches),
         half_sums={node for node in kernels if node.op_type in _SUMS},
         half_epsilons={node for node in kernels if node.op_type.endswith("Normalization")},
-    )
-
-
-def departures_without_tf32(model: ir.Model) -> Departures:
-    found = departures(model)
-    return replace(
-        found, kernels={node: kernel for node, kernel in found.kernels.items() if not uses_tf32(node)}
     )
 
 

@@ -9,7 +9,7 @@ from halfcheck.gpu.simulation.arithmetic import Arithmetic
 ARITHMETICS = {
     each.name: each for each in (Arithmetic("cuda", cuda.departures), Arithmetic("webgpu", webgpu.departures))
 }
-WITHOUT_TF32 = {ARITHMETICS["cuda"]: Arithmetic("cuda", cuda.departures_without_tf32)}
+WITHOUT_TF32 = {ARITHMETICS["cuda"]: ARITHMETICS["cuda"].without(cuda.uses_tf32)}
 _CAUSES = {"cuda": cuda.cause_of_departure, "webgpu": webgpu.cause_of_departure}
 
 

@@ -11,12 +11,11 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import Array, carried
+from halfcheck.gpu.formats import Array, carried, format_of
 from halfcheck.gpu.interpreter.kernels import Kernel
 from halfcheck.gpu.placement.fusions import Match, stored
 from halfcheck.gpu.simulation.arithmetic import DeviceKernel
 from halfcheck.gpu.simulation.operands import Inputs, optional, own_type
-from halfcheck.gpu.simulation.rounding import format_of
 
 CAUSE = "ONNX Runtime folds the nodes after it into its weights while loading, in half precision"
 

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import Array
+from halfcheck.gpu.formats import Array, format_of
 from halfcheck.gpu.simulation.arithmetic import DeviceKernel
-from halfcheck.gpu.simulation.rounding import format_of
 
 Inputs = Sequence[Any]
 Formula = Callable[[ir.Node, Inputs], Array | None]

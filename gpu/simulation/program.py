@@ -1,14 +1,16 @@
 """The simulated device: fp32 kernels, with every half-precision tensor rounded as it is stored."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import FP16, Format, carried
+from halfcheck.gpu.formats import FP16, Format, format_of
 from halfcheck.gpu.interpreter import walk
 from halfcheck.gpu.interpreter.checkpoints import Checkpoints
 from halfcheck.gpu.interpreter.kernels import Kernel
@@ -17,12 +19,12 @@ from halfcheck.gpu.interpreter.steps import stepping_of
 from halfcheck.gpu.interpreter.walk import Sides
 from halfcheck.gpu.runtime import RunError
 from halfcheck.gpu.simulation.arithmetic import IDEAL, Arithmetic, Departures
+from halfcheck.gpu.simulation.constants import Constants
 from halfcheck.gpu.simulation.rounding import (
     PartialRounding,
     Weakness,
-    format_of,
+    kernels_that_round,
     shortened,
-    stored_constant,
     stored_results,
 )
 
@@ -46,11 +48,14 @@ class Program:
     def model(self) -> ir.Model:
         return self.schedule.model
 
+    @property
+    def manner(self) -> Hashable:
+        """Programs of one schedule that are alike in this give the same results."""
+        return None if self.arithmetic is IDEAL else self.departures, self.only
+
     def on(self, arithmetic: Arithmetic) -> Self:
         """A device that computes this graph as the ideal one does gives the ideal program."""
-        if arithmetic not in self.schedule.derived:
-            self.schedule.derived[arithmetic] = arithmetic.departures(self.model)
-        departures = self.schedule.derived[arithmetic]
+        departures = self._departures(arithmetic)
         departs = departures.kernels or departures.fused
         return replace(self, arithmetic=arithmetic if departs else IDEAL, departures=departures)
 
@@ -76,38 +81,58 @@ class Program:
         except RunError as error:
             return error
 
-    def exact_constant(self, constant: ir.Value) -> Any:
-        return carried(self._source(constant).numpy())
+    def exact_constant(self, constant: ir.Value, reader: ir.Node | None = None) -> Any:
+        return self._constants.exact(constant, reader)
 
     def constant(self, constant: ir.Value, reader: ir.Node | None) -> Any:
         only = self.only
         if only and (reader is None or reader.name not in only.nodes):
-            return self.exact_constant(constant)
+            return self._constants.exact(constant, reader)
         if only and only.weakness and only.weakness is not Weakness.DIGITS:
-            return only.weakness.apply(constant, self.exact_constant(constant))
-        return stored_constant(constant, self._source(constant), reader)
+            return only.weakness.apply(constant, self._constants.exact(constant))
+        return self._constants.stored(constant, reader)
 
     def compute(self, kernel: Kernel, inputs: Sequence[Any]) -> list[Any]:
         """A node's results as the device works them out, before they are stored."""
         device_kernel = self.departures.kernels.get(kernel.node)
         return (device_kernel and device_kernel(kernel.node, inputs)) or kernel(inputs)
 
-    def store(self, kernel: Kernel, results: list[Any]) -> list[Any]:
+    def store(self, kernel: Kernel, results: list[Any], *, spared: Sequence[Any]) -> list[Any]:
+        """It overwrites the results, unless they share memory with one of the `spared`."""
         fused = self.departures.fused
         # Rearranged values are rounded already, unless a fusion left them in fp32.
         if kernel.node in fused or (kernel.rearranges and not fused):
             return results
-        return stored_results(kernel.node, results)
+        return stored_results(kernel.node, results, spared)
 
     def execute(self, kernel: Kernel, inputs: Sequence[Any]) -> list[Any]:
-        node, only = kernel.node, self.only
-        if only and node.name not in only.nodes:
-            return kernel(inputs)
-        if only is None or only.weakness is None:
-            return self.store(kernel, self.compute(kernel, inputs))
-        if only.weakness is Weakness.DIGITS:
+        """For a node that is rounded."""
+        node, weakness = kernel.node, self.only.weakness if self.only else None
+        if weakness is None:
+            return self.store(kernel, self.compute(kernel, inputs), spared=inputs)
+        if weakness is Weakness.DIGITS:
             inputs = list(map(shortened, node.inputs, inputs))
-        return list(map(only.weakness.apply, node.outputs, kernel(inputs)))
+        return list(map(weakness.apply, node.outputs, kernel(inputs)))
+
+    def rounded_kernels(self) -> Container[Kernel]:
+        """Those whose results can differ from fp32's on the same inputs."""
+        if self.only:
+            steps = chain.from_iterable(self.schedule.steps.values()) if self.only.nodes else ()
+            return {step.kernel for step in steps if step.kernel and step.node.name in self.only.nodes}
+        key = (kernels_that_round, self.manner)
+        if key not in self.schedule.derived:
+            self.schedule.derived[key] = kernels_that_round(self.schedule, self.departures)
+        kernels: set[Kernel] = self.schedule.derived[key]
+        return kernels
+
+    def _departures(self, arithmetic: Arithmetic) -> Departures:
+        derived = self.schedule.derived
+        if arithmetic not in derived:
+            whole = arithmetic.part_of
+            found = self._departures(whole) if whole else arithmetic.departures(self.model)
+            derived[arithmetic] = found.without(arithmetic.leaves_out)
+        departures: Departures = derived[arithmetic]
+        return departures
 
     def _stored(self, feeds: Feeds) -> Feeds:
         """A half-precision input rounds what it is fed."""
@@ -119,25 +144,29 @@ class Program:
         stored.update(rounded)
         return stored  # type: ignore[no-any-return]
 
-    def _source(self, constant: ir.Value) -> ir.TensorProtocol:
-        assert constant.const_value is not None, f"{constant.name} has no value"
-        return self.schedule.source_of(constant.const_value)
+    @cached_property
+    def _constants(self) -> Constants:
+        if Constants not in self.schedule.derived:
+            self.schedule.derived[Constants] = Constants(self.schedule)
+        constants: Constants = self.schedule.derived[Constants]
+        return constants
 
 
-@dataclass(frozen=True)
 class _Machine:
-    program: Program
-    observer: Observer | None
+    def __init__(self, program: Program, observer: Observer | None) -> None:
+        self._program = program
+        self._observer = observer
+        self._rounded = program.rounded_kernels()
 
     def load(self, constant: ir.Value, reader: ir.Node | None) -> Sides:
-        return (self.program.constant(constant, reader),)
+        return (self._program.constant(constant, reader),)
 
     def execute(self, kernel: Kernel, inputs: Sequence[Sides | None]) -> Sequence[Sides]:
         arrays = [sides and sides[0] for sides in inputs]
-        results = self.program.execute(kernel, arrays)
-        if self.observer:
-            self.observer(kernel.node, arrays, results)
-        return [(result,) for result in results]
+        results = self._program.execute(kernel, arrays) if kernel in self._rounded else kernel(arrays)
+        if self._observer:
+            self._observer(kernel.node, arrays, results)
+        return list(zip(results))
 
 
 def simulate(model: ir.Model, feeds: Feeds, arithmetic: Arithmetic = IDEAL) -> Outputs:

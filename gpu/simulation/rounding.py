@@ -3,16 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import FORMAT_OF_TYPE, Format, carried
+from halfcheck.gpu.formats import Array, format_of
+from halfcheck.gpu.interpreter.kernels import Kernel
+from halfcheck.gpu.interpreter.schedule import Schedule
+from halfcheck.gpu.simulation.arithmetic import Departures
 
-_ROUND_AFTER_LOOKUP_FROM = 2**16
-# Rounding a large weight again in each run is as quick as finding the memory to keep it.
-_CACHE_ROUNDED_UP_TO = 2**14
+# Given values that the format holds, these give only such values. Gather may read an unrounded table.
+_EXACT_OPS = frozenset(
+    {"Slice", "Split", "Concat", "Expand", "Tile", "Where", "Relu", "Neg", "Abs", "MaxPool"}
+)
+_OVERWRITE_FROM_VALUES = 2**18
 
 
 class Weakness(Enum):
@@ -42,32 +48,45 @@ class PartialRounding:
     """None for all that half precision and the device do to them."""
 
 
-def format_of(value: ir.Value | None) -> Format | None:
-    """The half-precision format that a tensor is stored in, if any."""
-    if value is None or not isinstance(value.type, ir.TensorType):
-        return None
-    return FORMAT_OF_TYPE.get(value.type.dtype)
+def stored_results(node: ir.Node, results: Sequence[Any], spared: Sequence[Any]) -> list[Any]:
+    """A large result is rounded in place, unless it shares memory with one of the `spared`."""
+    stored = []
+    for value, result in zip(node.outputs, results, strict=True):
+        if result is not None and (stored_as := format_of(value)):
+            overwrite = result.size > _OVERWRITE_FROM_VALUES and not _shares_memory(result, spared)
+            result = stored_as.round(result, overwrite=overwrite)
+        stored.append(result)
+    return stored
 
 
-def stored_results(node: ir.Node, results: Sequence[Any]) -> list[Any]:
-    return [
-        stored_as.round(result) if (stored_as := format_of(value)) and result is not None else result
-        for value, result in zip(node.outputs, results, strict=True)
-    ]
+def _shares_memory(array: Array, others: Sequence[Any]) -> bool:
+    return any(
+        _shares_memory(array, other) if isinstance(other, list) else np.may_share_memory(array, other)
+        for other in others
+    )
 
 
-def stored_constant(constant: ir.Value, source: ir.TensorProtocol, reader: ir.Node | None) -> Any:
-    """`source` holds the constant's values before rounding."""
-    stored_as = format_of(constant)
-    # Rounding the few rows that are looked up gives the same result as rounding the table.
-    is_table = reader is not None and reader.op_type == "Gather" and source.size >= _ROUND_AFTER_LOOKUP_FROM
-    if stored_as is None or source.dtype == stored_as.dtype or is_table:
-        return carried(source.numpy())
-    if source.size > _CACHE_ROUNDED_UP_TO:
-        return stored_as.round(carried(source.numpy()))
-    if stored_as.name not in source.meta:
-        source.meta[stored_as.name] = stored_as.round(carried(source.numpy()))
-    return source.meta[stored_as.name]
+def kernels_that_round(schedule: Schedule, departures: Departures) -> set[Kernel]:
+    """Those that a device computes its own way, and those whose results their format may not hold."""
+    kernels: set[Kernel] = set()
+    held: set[ir.Value] = set()
+    for step in chain.from_iterable(schedule.steps.values()):
+        node, kernel = step.node, step.kernel
+        if kernel is None:
+            continue
+        if node in departures.kernels:
+            kernels.add(kernel)
+        if node in departures.fused or not any(map(format_of, step.outputs)):
+            continue
+        if kernel.rearranges or (node.op_type in _EXACT_OPS and not node.domain):
+            if all(value in held for value in step.inputs if format_of(value)):
+                held.update(step.outputs)
+                continue
+            if kernel.rearranges and not departures.fused:
+                continue
+        kernels.add(kernel)
+        held.update(step.outputs)
+    return kernels
 
 
 def shortened(value: ir.Value | None, given: Any) -> Any:

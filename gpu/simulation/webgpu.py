@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import FP16, Array
+from halfcheck.gpu.formats import FP16, Array, format_of
+from halfcheck.gpu.graphs import all_nodes
 from halfcheck.gpu.interpreter.attention import ScorePeaks
 from halfcheck.gpu.interpreter.kernels import Kernel
 from halfcheck.gpu.placement.fusions import Match, find_fusions
@@ -18,7 +19,6 @@ from halfcheck.gpu.simulation.arithmetic import Departures, DeviceKernel, unroun
 from halfcheck.gpu.simulation.folding import folded_kernels
 from halfcheck.gpu.simulation.half_sums import half_matmul
 from halfcheck.gpu.simulation.operands import Formula, Inputs, as_kernel, exponential_linear, running_sum
-from halfcheck.gpu.simulation.rounding import format_of
 
 _SUMS: dict[str, Formula] = {
     **dict.fromkeys(formulas.REDUCTIONS, formulas.reduce),
@@ -73,7 +73,7 @@ def departures(model: ir.Model) -> Departures:
     in_norms = {node for match in fusions.norms for node in match}
     kernels: dict[ir.Node, DeviceKernel] = {}
     unmodelled = set()
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         if format_of(node.outputs[0]) and node not in in_norms and cause_of_departure(node):
             if table.why_missing(node, opsets):
                 continue

@@ -11,6 +11,7 @@ from halfcheck.rewrites.bounds.formats import FORMATS, is_half
 from halfcheck.rewrites.bounds.gaps import Cause, Gap, Reason
 from halfcheck.rewrites.bounds.ranges import Range
 from halfcheck.rewrites.bounds.walk import Walk
+from halfcheck.rewrites.structure.walk import all_nodes
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def analyse(model: ir.Model, domain: Domain, *, half_sums: bool = False) -> Anal
     always taken to.
     """
     walk = Walk(model, domain, half_sums=half_sums)
-    nodes = list(model.graph.all_nodes())
+    nodes = all_nodes(model.graph)
     with np.errstate(all="ignore"):
         walk.run(model.graph)
         for value in model.graph.outputs:

@@ -16,6 +16,7 @@ from halfcheck.rewrites.bounds.ledger import Ledger, blame
 from halfcheck.rewrites.bounds.ranges import Damage, Range, aligned, any_of, span
 from halfcheck.rewrites.bounds.sizes import Shape, Size
 from halfcheck.rewrites.bounds.step import Step
+from halfcheck.rewrites.structure.walk import all_nodes
 
 if TYPE_CHECKING:
     from halfcheck.rewrites.bounds.walk import Walk
@@ -155,7 +156,7 @@ def _settle(
     walk.ledger = ledger
     for i in lost:
         if carried[i].dtype in FORMATS:
-            cause = ledger.cause(node, Reason.UNBOUNDED_LOOP, feeders=body.all_nodes())
+            cause = ledger.cause(node, Reason.UNBOUNDED_LOOP, feeders=all_nodes(body))
             state[i] = replace(state[i], excess=cause)
     results = _run(walk, node, body, arguments(state))
     for result in results[first : first + len(state)]:

@@ -8,6 +8,7 @@ from halfcheck.rewrites.structure.walk import (
     HEAVY_OPS,
     MOVING_OPS,
     SHAPE_OPS,
+    all_nodes,
     all_upstream,
     feeders,
     feeding_arithmetic,
@@ -66,7 +67,7 @@ def learned_lengths(model: ir.Model) -> list[ir.Node]:
     """The first nodes that round the result of a MatMul or Conv into a length."""
     learned: set[ir.Node] = set()
     found = []
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         if node.op_type in HEAVY_OPS:
             learned.add(node)
         elif any(feeder in learned for feeder in feeders(node)):
@@ -85,7 +86,7 @@ def index_chains(model: ir.Model) -> list[ir.Node]:
     """Arithmetic that ends in a whole number or a size, or that compares counted positions."""
     counted = counted_nodes(model)
     ends = []
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         compares_positions = (
             node.op_type in _COMPARISONS and feeders(node) and counted.issuperset(feeders(node))
         )
@@ -101,7 +102,7 @@ def index_chains(model: ir.Model) -> list[ir.Node]:
 def angle_chains(model: ir.Model, peak: Peak) -> list[ir.Node]:
     """Arithmetic that ends in a sine of positions, or of any large angle. It may hold a small MatMul."""
     counted = counted_nodes(model)
-    periodic = [n for n in model.graph.all_nodes() if n.op_type in PERIODIC_OPS and float_inputs(n)]
+    periodic = [n for n in all_nodes(model.graph) if n.op_type in PERIODIC_OPS and float_inputs(n)]
     positional = reach((node for node in periodic if node in counted), feeders)
     large = feeding_arithmetic(node for node in periodic if peak(float_inputs(node)[0]) > LARGE_ANGLE)
     return list(dict.fromkeys(positional + large))
@@ -110,7 +111,7 @@ def angle_chains(model: ir.Model, peak: Peak) -> list[ir.Node]:
 def counted_nodes(model: ir.Model) -> set[ir.Node]:
     """Float nodes computed only from integers, shapes and constants, with no learned weights."""
     counted: set[ir.Node] = set()
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         sources = float_inputs(node)
         inherits = all(value.const_value is not None or value.producer() in counted for value in sources)
         if inherits and (sources or node.op_type in {"Cast", "Range"}) and not _applies_weights(node):
@@ -127,7 +128,7 @@ def _applies_weights(node: ir.Node) -> bool:
 def exponential_chains(model: ir.Model, peak: Peak) -> list[list[ir.Node]]:
     """An unbounded Exp, through sums, to the Log or division that brings it back in range."""
     chains = []
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         if node.op_type == "Exp" and peak(node.outputs[0]) > 1:
             chain = reach([node], lambda n: readers(n) if n.op_type in {"Exp", "Add", "ReduceSum"} else ())
             if any(
@@ -161,7 +162,7 @@ def _fails_at_zero(node: ir.Node, position: int) -> bool:
 def guard_chains(model: ir.Model, below: float) -> list[list[ir.Node]]:
     """Each epsilon under `below`, from where it is applied to what it guards, and on while that is huge."""
     chains = []
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         if node.op_type in {"Add", "Max", "Clip"}:
             epsilons = [*map(scalar, node.inputs[:2]), node.attributes.get_float("min")]
             if any(0 < (epsilon or 0) < below for epsilon in epsilons) and (chain := guarded_by(node)):

@@ -2,7 +2,14 @@
 
 import onnx_ir as ir
 
-from halfcheck.rewrites.structure.walk import activations, feeders, readers, readers_past_casts, scalar
+from halfcheck.rewrites.structure.walk import (
+    activations,
+    all_nodes,
+    feeders,
+    readers,
+    readers_past_casts,
+    scalar,
+)
 
 FUSED_NORM_OPS = frozenset(
     {
@@ -30,7 +37,7 @@ def is_square(node: ir.Node) -> bool:
 def norm_statistics(model: ir.Model) -> list[list[ir.Node]]:
     """For each norm, its nodes from the square to the division, with the centring of a LayerNorm."""
     norms = []
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         if node.op_type in _SUMS_OF_SQUARES or (
             is_square(node) and any(reader.op_type in _SUMS for reader in readers_past_casts(node))
         ):

@@ -51,7 +51,7 @@ def carried_state(model: ir.Model, feedback: Mapping[str, str]) -> CarriedState:
         if any(node and result in cycle for value in cycle for result, node in forward[value]):
             carrying.update(node for value in cycle if (node := value.producer()))
             ports += [name, output]
-    ordered = [node for node in model.graph.all_nodes() if node in carrying]
+    ordered = [node for node in walk.all_nodes(model.graph) if node in carrying]
     light = [node for node in ordered if node.op_type not in walk.HEAVY_OPS]
     heavy = [node for node in ordered if node.op_type in walk.HEAVY_OPS]
     return CarriedState(walk.feeding_arithmetic(light), heavy, ports)
@@ -59,7 +59,7 @@ def carried_state(model: ir.Model, feedback: Mapping[str, str]) -> CarriedState:
 
 def _edges(model: ir.Model) -> dict[ir.Value, list[tuple[ir.Value, ir.Node | None]]]:
     edges: dict[ir.Value, list[tuple[ir.Value, ir.Node | None]]] = defaultdict(list)
-    for node in model.graph.all_nodes():
+    for node in walk.all_nodes(model.graph):
         if node.op_type in walk.SHAPE_OPS:
             continue
         bodies = walk.bodies(node)

@@ -9,7 +9,14 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from halfcheck.rewrites.structure.norms import FUSED_NORM_OPS
-from halfcheck.rewrites.structure.walk import BILINEAR_OPS, activations, reach, readers, readers_past_casts
+from halfcheck.rewrites.structure.walk import (
+    BILINEAR_OPS,
+    activations,
+    all_nodes,
+    reach,
+    readers,
+    readers_past_casts,
+)
 
 _PASSING_OPS = frozenset(
     {"Cast", "Identity", "Dropout", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Clip"}
@@ -27,7 +34,7 @@ class Stream:
 def residual_streams(model: ir.Model, norm_nodes: Collection[ir.Node]) -> list[Stream]:
     streams = []
     seen: set[ir.Node] = set()
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         if node in seen or not _is_sum(node):
             continue
         sums = reach([node], _neighbouring_sums)

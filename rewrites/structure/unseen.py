@@ -20,7 +20,7 @@ def large_integers(model: ir.Model, bound: Peak, exact_up_to: int) -> list[list[
         return [r for r in walk.readers(node) if r.op_type not in walk.HEAVY_OPS] if large else []
 
     chains = []
-    for node in model.graph.all_nodes():
+    for node in walk.all_nodes(model.graph):
         source = node.inputs[0] if node.op_type == "Cast" and walk.is_float(node.outputs[0]) else None
         if (
             source is None
@@ -41,7 +41,7 @@ def large_integers(model: ir.Model, bound: Peak, exact_up_to: int) -> list[list[
 def input_angles(model: ir.Model, bound: Peak) -> list[list[ir.Node]]:
     """A sine of an input that may be large, with the arithmetic in between."""
     chains = []
-    for node in model.graph.all_nodes():
+    for node in walk.all_nodes(model.graph):
         if (
             node.op_type in PERIODIC_OPS
             and walk.float_inputs(node)
@@ -60,7 +60,7 @@ def input_angles(model: ir.Model, bound: Peak) -> list[list[ir.Node]]:
 def loop_states(model: ir.Model) -> list[list[ir.Node]]:
     """The arithmetic that takes a float from one trip of a Loop or Scan to the next, the last step first."""
     chains = []
-    for loop in model.graph.all_nodes():
+    for loop in walk.all_nodes(model.graph):
         if loop.op_type not in {"Loop", "Scan"}:
             continue
         (body,) = walk.bodies(loop)
@@ -92,7 +92,7 @@ def summed_masks(model: ir.Model, largest: float) -> list[list[ir.Node]]:
         return masked.get(value, 0)
 
     chains = []
-    for node in model.graph.all_nodes():
+    for node in walk.all_nodes(model.graph):
         if node.op_type in walk.MOVING_OPS | {"Add", "Mul"}:
             depths = [each for each in map(depth, walk.float_inputs(node)) if each >= largest / 2]
             masked[node.outputs[0]] = max(depths, default=0)
@@ -110,5 +110,7 @@ def long_transposed_convolutions(model: ir.Model, exact_up_to: int) -> list[ir.N
         return shape is None or any(not isinstance(size, int) or size > exact_up_to for size in shape[2:])
 
     return [
-        n for n in model.graph.all_nodes() if n.op_type == "ConvTranspose" and may_be_long(n.outputs[0].shape)
+        n
+        for n in walk.all_nodes(model.graph)
+        if n.op_type == "ConvTranspose" and may_be_long(n.outputs[0].shape)
     ]

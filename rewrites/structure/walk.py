@@ -20,6 +20,7 @@ MOVING_OPS = frozenset(
     }
 )
 SHAPE_OPS = frozenset({"Shape", "Size"})
+_GRAPH = ir.AttributeType.GRAPH
 _FLOAT_TYPES = frozenset(dtype for dtype in ir.DataType if dtype.is_floating_point())
 
 
@@ -49,7 +50,24 @@ def activations(node: ir.Node) -> list[ir.Value]:
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
-    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+    attributes = node.attributes.data
+    return [a.value for a in attributes.values() if a.type is _GRAPH] if attributes else []
+
+
+def all_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """With those of its subgraphs. `Graph.all_nodes` takes four times as long, and an audit asks often."""
+    nodes = []
+    for node in graph:
+        nodes.append(node)
+        for attribute in node.attributes.data.values():
+            if attribute.type is _GRAPH:
+                nodes += all_nodes(attribute.value)
+    return nodes
+
+
+def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
+    """The graph, then those inside it."""
+    return [graph, *(inner for node in graph for body in bodies(node) for inner in all_graphs(body))]
 
 
 def feeders(node: ir.Node) -> list[ir.Node]:

@@ -61,7 +61,7 @@ class Expectation:
         self._results: WeakKeyDictionary[Schedule, dict[object, Comparison]] = WeakKeyDictionary()
 
     def compare(self, program: Program, checkpoints: Checkpoints | None = None) -> Comparison:
-        known = self._results.get(program.schedule, {}).get((program.arithmetic, program.only))
+        known = self._results.get(program.schedule, {}).get(program.manner)
         return known or self.record(program, program.attempt(self.scenario.feeds, checkpoints))
 
     def compare_outputs(self, outputs: Outputs | Exception, *, detailed: bool = True) -> Comparison:
@@ -82,7 +82,7 @@ class Expectation:
     def record(self, program: Program, outputs: Outputs | Exception) -> Comparison:
         """Compare what `program` gave in a run that was made anyway."""
         results = self._results.setdefault(program.schedule, {})
-        key = (program.arithmetic, program.only)
+        key = program.manner
         if key not in results:
             # Only whole runs on samples are reported with all their figures.
             is_trial = self.scenario.is_derived or bool(program.only and program.only.nodes)

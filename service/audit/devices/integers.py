@@ -7,6 +7,7 @@ import onnx_ir as ir
 from halfcheck.gpu.placement import roles
 from halfcheck.gpu.providers.integer_probes import WRAPS, Defect, Probe, find_defects
 from halfcheck.rewrites.provenance import origin
+from halfcheck.rewrites.structure.walk import all_nodes
 from halfcheck.service.audit.devices.selection import Targets
 from halfcheck.service.audit.devices.target import Target
 from halfcheck.service.audit.report.findings import Finding
@@ -23,7 +24,7 @@ def _findings(target: Target, model: ir.Model) -> list[Finding]:
     # Shapes never come near the limits of their type.
     exempt = constants | roles.shape_nodes(model, constants)
     users: dict[Probe, list[ir.Node]] = defaultdict(list)
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         if node not in exempt and (probe := Probe.of(node)):
             users[probe].append(node)
     defects = find_defects(set(users), target.compute)

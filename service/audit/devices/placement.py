@@ -7,13 +7,14 @@ import onnx_ir as ir
 from halfcheck.gpu.placement.layout import Layout, Place
 from halfcheck.gpu.placement.sizes import Sizes
 from halfcheck.rewrites.provenance import origin
+from halfcheck.rewrites.structure.walk import all_nodes
 from halfcheck.service.audit.report.placement import Copy, NodePlacement, PlacementSummary
 
 
 def places_by_origin(model: ir.Model, layout: Layout) -> dict[str, tuple[ir.Node, Place]]:
     """Where a user's node became several, the one that fared worst speaks for them."""
     worst: dict[str, tuple[ir.Node, Place]] = {}
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         name, entry = origin(node), (node, layout.places[node.name or ""])
         worst[name] = max(worst.get(name, entry), entry, key=lambda pair: _weight(*pair))
     return worst
@@ -35,9 +36,9 @@ def placement_records(
         for name, (node, place) in places.items()
     ]
     nodes = [(place, 1) for _, place in places.values()]
-    working = (node for node in model.graph.all_nodes() if not _is_added_cast(node))
+    working = (node for node in all_nodes(model.graph) if not _is_added_cast(node))
     flops = [(layout.places[node.name or ""], sizes.flops(node)) for node in working]
-    values = {value.name: value for node in model.graph.all_nodes() for value in node.outputs}
+    values = {value.name: value for node in all_nodes(model.graph) for value in node.outputs}
     copies = [
         Copy(
             tensor=each.tensor,

@@ -137,5 +137,5 @@ def _draws_random_numbers(model: ir.Model, expectation: Expectation) -> bool:
         return bool(np.any(expectation.scenario.feeds.get(flag.name or "", known)))
 
     return any(
-        n.op_type in RANDOM_OPS or (n.op_type == "Dropout" and trains(n)) for n in model.graph.all_nodes()
+        n.op_type in RANDOM_OPS or (n.op_type == "Dropout" and trains(n)) for n in walk.all_nodes(model.graph)
     )

@@ -72,7 +72,7 @@ def _unmodelled(targets: Targets, original: Original) -> Iterator[Finding]:
             target.provider.name,
             program.on(ARITHMETICS[target.provider.name]).departures.unmodelled,
         )
-        if nodes := [node for node in program.model.graph.all_nodes() if node in unmodelled]:
+        if nodes := [node for node in walk.all_nodes(program.model.graph) if node in unmodelled]:
             message = f"How {target.provider.title} computes it is not modelled, so it was not judged there."
             yield at_nodes(
                 nodes, original.names, NOT_JUDGED, message, f"Run the device with `--device {name}`."

@@ -6,8 +6,8 @@ from typing import Any
 
 import onnx_ir as ir
 
+from halfcheck.gpu.formats import format_of
 from halfcheck.gpu.interpreter.attention import ATTENTION_OPS, score_peaks
-from halfcheck.gpu.simulation.rounding import format_of
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit.compare.metrics import as_array
@@ -51,7 +51,7 @@ def computing_nodes(model: ir.Model) -> list[ir.Node]:
     idle = walk.MOVING_OPS | walk.SHAPE_OPS
     return [
         n
-        for n in model.graph.all_nodes()
+        for n in walk.all_nodes(model.graph)
         if n.op_type not in idle and walk.float_inputs(n) and not walk.bodies(n)
     ]
 
@@ -94,7 +94,7 @@ def _fused_attention(diagnosis: Diagnosis) -> Iterator[Finding]:
     """Its scores never leave it, so no tensor shows their size. Some kernels store them in half precision."""
     original, half = diagnosis.original, diagnosis.original.reference.half
     fused = walk.names(
-        n for n in original.converted.model.graph.all_nodes() if n.op_type in ATTENTION_OPS and is_half(n)
+        n for n in walk.all_nodes(original.converted.model.graph) if n.op_type in ATTENTION_OPS and is_half(n)
     )
     peaks: dict[ir.Node, float] = {}
 
@@ -115,8 +115,10 @@ def _fused_attention(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _untested_branches(model: ir.Model, ran: Collection[ir.Node]) -> Iterator[ir.Node]:
-    for node in model.graph.all_nodes():
-        skipped = [body for body in walk.bodies(node) if not any(inner in ran for inner in body.all_nodes())]
-        computing = (n for body in skipped for n in body.all_nodes() if n.op_type not in walk.MOVING_OPS)
+    for node in walk.all_nodes(model.graph):
+        skipped = [
+            body for body in walk.bodies(node) if not any(inner in ran for inner in walk.all_nodes(body))
+        ]
+        computing = (n for body in skipped for n in walk.all_nodes(body) if n.op_type not in walk.MOVING_OPS)
         if any(format_of(value) for inner in computing for value in inner.outputs):
             yield node

@@ -16,9 +16,10 @@ _MOST_AFTER = 16
 
 def with_diagrams(findings: list[Finding], original: Original, fixed: ir.Model | None) -> list[Finding]:
     before, in_fp32 = (
-        {n.name: n for n in m.graph.all_nodes()} for m in (original.converted.model, original.reference.model)
+        {n.name: n for n in walk.all_nodes(m.graph)}
+        for m in (original.converted.model, original.reference.model)
     )
-    after = list(fixed.graph.all_nodes()) if fixed else []
+    after = walk.all_nodes(fixed.graph) if fixed else []
 
     def illustrated(finding: Finding) -> Finding:
         if (focus := before.get(finding.node)) is None:

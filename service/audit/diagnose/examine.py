@@ -1,12 +1,14 @@
 """Runs the original on the samples and on their variants, and gathers what it shows."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import product
 
 import numpy as np
 
-from halfcheck.gpu.interpreter.cores import side_by_side
+from halfcheck.gpu.interpreter.cores import any_side_by_side, side_by_side
 from halfcheck.gpu.measure.paired import Measurement, PairedRun, run_paired
 from halfcheck.gpu.measure.ranges import Ranges, Size, observe_ranges
 from halfcheck.gpu.runtime import RunError
@@ -49,21 +51,26 @@ class Examination:
         return {origin(node): n for node, n in self.measurement.flops.items() if node.op_type != "Cast"}
 
     def holds(self, programs: Sequence[Program]) -> bool:
-        return all(each.compare(program).passed for each in self.expectations for program in programs)
+        runs = product(self.expectations, programs)
+        return not any_side_by_side(lambda run: not run[0].compare(run[1]).passed, runs)
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     original: Original
     scope: Scope
-    bounds: Analysis
-    """Of the reference."""
+    find_bounds: Callable[[], Analysis]
+    """Those of the reference. The first verdict need not wait for them."""
     planning: Examination
     """The first samples. The others are held out, for a repair to prove itself on."""
     samples: Examination
     variants: Examination = Examination()
     proof: Analysis | None = None
     """Of the original in half precision. None if a sample breaks it, which leaves nothing to prove."""
+
+    @property
+    def bounds(self) -> Analysis:
+        return self.find_bounds()
 
 
 def examine_samples(
@@ -77,12 +84,15 @@ def examine_samples(
     seen = len(samples) - (max(1, len(samples) // thresholds.HELD_OUT_EVERY) if plans else 0)
     planning = _examine(original, samples[:seen], judge, Examination())
     examined = _examine(original, samples[seen:], judge, planning)
-    return Diagnosis(original, scope, scope.analyse(original.reference.model), planning, examined)
+    find_bounds = cache(partial(scope.analyse, original.reference.model))
+    return Diagnosis(original, scope, find_bounds, planning, examined)
 
 
 def stress(diagnosis: Diagnosis, settings: AuditSettings, *, holds: bool) -> Diagnosis:
     """Adds the variants. An original that `holds` on the samples is proved, or else searched."""
     original, scope = diagnosis.original, diagnosis.scope
+    # Later analyses take the weights' norms over from this one, so it goes first.
+    diagnosis.find_bounds()
     if not holds and settings.rewrites == "none":
         return diagnosis
     if holds:

@@ -8,12 +8,12 @@ from typing import Any
 
 import onnx_ir as ir
 
+from halfcheck.gpu.formats import format_of
 from halfcheck.gpu.measure import statistics
 from halfcheck.gpu.runtime import RunError
 from halfcheck.gpu.simulation.arithmetic import IDEAL, Arithmetic
 from halfcheck.gpu.simulation.devices import WITHOUT_TF32
 from halfcheck.gpu.simulation.program import Program
-from halfcheck.gpu.simulation.rounding import format_of
 from halfcheck.rewrites.bounds import Analysis, Domain, analyse
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.structure import walk

@@ -93,7 +93,7 @@ def _smallest_failing(
     finding: Finding, sample: Scenario, original: Original, judge: metrics.Judge
 ) -> tuple[ir.Model, dict[str, Any]]:
     whole, converter = original.reference.model, original.converted.converter.with_fp32_ports()
-    focus = next((node for node in whole.graph.all_nodes() if node.name == finding.node), None)
+    focus = next((node for node in walk.all_nodes(whole.graph) if node.name == finding.node), None)
     # A cut of the reference would not have what is wrong with the uploaded file itself.
     if focus is None or finding.kind in ("runtime_failure", "non_finite", "lost_constant"):
         return original.upload, sample.feeds

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
+from halfcheck.gpu.formats import format_of
 from halfcheck.gpu.simulation.program import Program
-from halfcheck.gpu.simulation.rounding import format_of
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.structure import chains, unseen, walk
 from halfcheck.service.audit.diagnose.coverage import at_nodes, is_half
@@ -23,7 +23,7 @@ def find_risks(diagnosis: Diagnosis, reported: set[str]) -> list[Finding]:
     """`reported` names the nodes that already have a finding."""
     program, names = diagnosis.original.converted.program, diagnosis.original.names
     readings, half = Readings(program, diagnosis.samples.measurement), program.half
-    nodes = [node for node in program.model.graph.all_nodes() if origin(node) not in reported]
+    nodes = [node for node in walk.all_nodes(program.model.graph) if origin(node) not in reported]
     findings = []
     for group in _grouped(nodes, lambda node: _starts_low_headroom(node, readings)):
         group.sort(key=lambda node: -_peak(node, readings))

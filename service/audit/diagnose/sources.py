@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from halfcheck.gpu.formats import format_of
 from halfcheck.gpu.interpreter.checkpoints import Checkpoints
 from halfcheck.gpu.interpreter.cores import side_by_side
 from halfcheck.gpu.simulation.program import Program
-from halfcheck.gpu.simulation.rounding import format_of
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit import thresholds
@@ -60,7 +60,7 @@ def _steady_error(output: OutputMetrics) -> float:
 
 def _groups(model: ir.Model) -> tuple[list[list[ir.Node]], list[list[ir.Node]]]:
     """Each heavy node with what rounds its operands, which only its own fp32 spares; and the others."""
-    rounding = [node for node in model.graph.all_nodes() if _rounds(node)]
+    rounding = [node for node in walk.all_nodes(model.graph) if _rounds(node)]
     unclaimed, heavy = set(rounding), []
     for node in rounding:
         if node.op_type in walk.HEAVY_OPS:

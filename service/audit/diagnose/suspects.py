@@ -8,10 +8,11 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from halfcheck.gpu.formats import format_of
 from halfcheck.gpu.measure import statistics
 from halfcheck.gpu.measure.paired import Measurement, OwnError, TensorMeasure
 from halfcheck.gpu.simulation.program import Program
-from halfcheck.gpu.simulation.rounding import Weakness, format_of
+from halfcheck.gpu.simulation.rounding import Weakness
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.structure import walk
 from halfcheck.rewrites.structure.chains import sets_a_length
@@ -129,7 +130,7 @@ def find_suspects(readings: Readings) -> list[Suspect]:
     suspects = []
     after_flip: set[ir.Node] = set()
     flips = readings.measurement.flips
-    for node in readings.program.model.graph.all_nodes():
+    for node in walk.all_nodes(readings.program.model.graph):
         if node not in readings.measurement.flops:
             continue
         if any(source in after_flip or source in flips for source in node.predecessors()):

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from halfcheck.gpu.measure.paired import Measurement
 from halfcheck.rewrites.structure.chains import only_saturates
-from halfcheck.rewrites.structure.walk import HEAVY_OPS, bodies, names, readers
+from halfcheck.rewrites.structure.walk import HEAVY_OPS, all_nodes, bodies, names, readers
 from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.compare.comparison import Expectation
@@ -146,7 +146,7 @@ def _own_non_finite(readings: Readings, expectation: Expectation) -> list[Fault]
 
 def _merged(faults: Sequence[Fault], model: ir.Model) -> tuple[Fault, ...]:
     """One for each pattern. A node that is harmful in one scenario is not also listed as harmless."""
-    order = {node.name: position for position, node in enumerate(model.graph.all_nodes())}
+    order = {node.name: position for position, node in enumerate(all_nodes(model.graph))}
     harmful = {suspect.name for fault in faults if fault.harmful for suspect in fault.suspects}
     alike: dict[object, list[Fault]] = defaultdict(list)
     for fault in faults:
@@ -166,8 +166,8 @@ def _merged(faults: Sequence[Fault], model: ir.Model) -> tuple[Fault, ...]:
 def _control_flow_around(inner: set[str], model: ir.Model) -> set[str]:
     """A value that needs fp32 inside a loop or a branch needs it on the way round and out too."""
     around: set[str] = set()
-    for node in model.graph.all_nodes():
-        inside = names(step for body in bodies(node) for step in body.all_nodes())
+    for node in all_nodes(model.graph):
+        inside = names(step for body in bodies(node) for step in all_nodes(body))
         if not inside.isdisjoint(inner):
             around |= inside | names([node, *readers(node)])
     return around

@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from halfcheck.gpu.runtime import cpu_session
+from halfcheck.rewrites.structure.walk import all_graphs
 from halfcheck.service.audit.errors import HalfcheckError
 from halfcheck.service.audit.inputs.roles import Kind, Role, role_of
 from halfcheck.service.audit.inputs.scenario import Scenario
@@ -49,7 +50,9 @@ def generate_samples(model: ir.Model, dims: dict[str, int], seed: int) -> tuple[
 
 
 def _worth_trying(model: ir.Model, sizes: Sizes) -> bool:
-    weights = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    weights = (
+        value.const_value for graph in all_graphs(model.graph) for value in graph.initializers.values()
+    )
     is_cheap = sum(w.nbytes for w in weights if w is not None) <= _CHEAP_TO_TRY_BYTES
     return bool(sizes.guessed & SPATIAL or (sizes.guessed and is_cheap))
 

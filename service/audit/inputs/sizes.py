@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
+from halfcheck.rewrites.structure.walk import all_nodes
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.inputs.roles import MASKS, Kind, Role
 from halfcheck.service.audit.models.describe import declared_shape
@@ -79,7 +80,7 @@ class Sizes:
 
     def __init__(self, model: ir.Model, roles: dict[ir.Value, Role], given: dict[str, int]) -> None:
         self.shapes = {value: _named_shape(value) for value in roles}
-        spatial = any(node.op_type in _SPATIAL_OPS for node in model.graph.all_nodes())
+        spatial = any(node.op_type in _SPATIAL_OPS for node in all_nodes(model.graph))
         self.axes: dict[str, Axis] = {}
         # Masks and caches go last, so that a dimension which they share with the data is the data's.
         for value in sorted(roles, key=lambda value: roles[value].kind in (*MASKS, Kind.PAST, Kind.LENGTH)):
@@ -146,7 +147,7 @@ class Sizes:
 
     def _demands(self, model: ir.Model) -> Iterator[tuple[str, int]]:
         """Dimensions that are declared dynamic, but that a weight allows only one size of."""
-        for node in model.graph.all_nodes():
+        for node in all_nodes(model.graph):
             shapes = [self.shapes.get(v) or declared_shape(v) or [] for v in node.inputs[:2] if v is not None]
             if len(shapes) < 2 or not all(shapes):
                 continue

@@ -13,6 +13,7 @@ from halfcheck.gpu.interpreter.steps import LaterStepError, SteppedFeeds, Steppi
 from halfcheck.gpu.runtime import RunError
 from halfcheck.gpu.simulation.program import Outputs, Program
 from halfcheck.rewrites.structure.state import carried_state
+from halfcheck.rewrites.structure.walk import all_graphs, all_nodes
 from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.inputs.feedback import feedback_of, stepping_for
@@ -166,11 +167,13 @@ def longer_runs(sample: Scenario, model: ir.Model) -> Iterator[Scenario]:
 
 
 def _affordable_steps(model: ir.Model, feeds: SteppedFeeds) -> int:
-    weights = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    weights = (
+        value.const_value for graph in all_graphs(model.graph) for value in graph.initializers.values()
+    )
     values = sum(weight.size for weight in weights if weight is not None)
     values += sum(each.size for each in feeds.values() if isinstance(each, np.ndarray))
     return min(
         thresholds.LONGER_RUN_STEPS,
-        thresholds.LONGER_RUN_NODES // sum(1 for _ in model.graph.all_nodes()),
+        thresholds.LONGER_RUN_NODES // sum(1 for _ in all_nodes(model.graph)),
         thresholds.LONGER_RUN_VALUES // max(values, 1),
     )

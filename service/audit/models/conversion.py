@@ -15,6 +15,7 @@ from halfcheck.gpu.interpreter.steps import stepped_like
 from halfcheck.gpu.simulation.program import Program
 from halfcheck.rewrites.convert import HalfSlots, RuntimeSlots, to_half
 from halfcheck.rewrites.retype import FLOAT, HALF_TYPES, source_of
+from halfcheck.rewrites.structure.walk import all_nodes
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def typed_for(model: ir.Model, feeds: Mapping[str, Any]) -> dict[str, Any]:
 def _runtime_slots(model: ir.Model) -> RuntimeSlots:
     """Which slots of the ops that only ONNX Runtime defines may be in half precision."""
     slots: dict[tuple[str, str], HalfSlots] = {}
-    for domain, op_type in {(node.domain, node.op_type) for node in model.graph.all_nodes()}:
+    for domain, op_type in {(node.domain, node.op_type) for node in all_nodes(model.graph)}:
         version = model.opset_imports.get(domain, 1)
         if not onnx.defs.has(op_type, version, domain) and (
             found := schemas.signature(domain, op_type, version)

@@ -5,6 +5,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from halfcheck.rewrites.structure.walk import all_graphs
 from halfcheck.service.audit.models.formats import formats_text, is_quantised, stored_formats
 from halfcheck.service.audit.report import ModelInfo, Port
 
@@ -13,7 +14,7 @@ _FULL = {ir.DataType.FLOAT, ir.DataType.DOUBLE}
 
 
 def describe(model: ir.Model, name: str, node_count: int) -> ModelInfo:
-    graphs = list(model.graphs())
+    graphs = all_graphs(model.graph)
     weights = [value.const_value for graph in graphs for value in graph.initializers.values()]
     formats, quantised = stored_formats(model), is_quantised(model)
     return ModelInfo(

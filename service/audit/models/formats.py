@@ -88,7 +88,7 @@ def quantised_matmuls(nodes: Iterable[ir.Node]) -> list[ir.Node]:
 
 
 def is_quantised(model: ir.Model) -> bool:
-    return any(map(quantisation, model.graph.all_nodes()))
+    return any(map(quantisation, walk.all_nodes(model.graph)))
 
 
 def stored_formats(model: ir.Model) -> list[StoredFormat]:
@@ -96,18 +96,18 @@ def stored_formats(model: ir.Model) -> list[StoredFormat]:
     matmuls: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
     schemes: dict[str, set[str]] = defaultdict(set)
-    for node in model.graph.all_nodes():
+    for node in walk.all_nodes(model.graph):
         if storage := matmul_storage(node):
             matmuls[storage.name] += 1
             schemes[storage.name].update(filter(None, [storage.scheme]))
     of_matmuls = {name for name, found in schemes.items() if found}
-    for node in model.graph.all_nodes():
+    for node in walk.all_nodes(model.graph):
         # Biases are quantised to int32, which is no format of the model.
         if (own := quantisation(node)) and own.scheme and own.name not in {*of_matmuls, "int32"}:
             schemes[own.name].add(own.scheme)
         for value in filter(walk.is_float, node.outputs):
             schemes.setdefault(type_name(value.dtype), set())
-    for graph in model.graphs():
+    for graph in walk.all_graphs(model.graph):
         for weight in graph.initializers.values():
             if weight.const_value is not None and (name := _weight_format(weight, schemes)):
                 sizes[name] += weight.const_value.nbytes

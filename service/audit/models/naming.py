@@ -5,12 +5,13 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from halfcheck.rewrites.provenance import origin
+from halfcheck.rewrites.structure.walk import all_nodes
 
 
 class UserNames:
     def __init__(self, upload: ir.Model) -> None:
         graph = upload.graph
-        self.op_types = {origin(node): node.op_type for node in graph.all_nodes()}
+        self.op_types = {origin(node): node.op_type for node in all_nodes(graph)}
         self._positions = {name: position for position, name in enumerate(self.op_types)}
         self._ports = {value.name for value in (*graph.inputs, *graph.outputs)}
 

@@ -53,7 +53,9 @@ def original_of(loaded: LoadedModel, half: Format, seed: int, truth: Reference |
     if arrived_in_fp32:
         converted = converter.convert(source)
     else:
-        in_fp32 = walk.names(n for n in upload.graph.all_nodes() if any(v.dtype == FLOAT for v in n.outputs))
+        in_fp32 = walk.names(
+            n for n in walk.all_nodes(upload.graph) if any(v.dtype == FLOAT for v in n.outputs)
+        )
         converted = Converted(
             converter.program(upload), source, frozenset(in_fp32), converter, is_upload=True
         )
@@ -67,6 +69,6 @@ def original_of(loaded: LoadedModel, half: Format, seed: int, truth: Reference |
 
 def _has_half_activations(model: ir.Model) -> bool:
     """A model that only stores some weights in half precision still has its conversion before it."""
-    nodes = model.graph.all_nodes()
+    nodes = walk.all_nodes(model.graph)
     results = (v for n in nodes if n.op_type not in walk.MOVING_OPS or walk.activations(n) for v in n.outputs)
     return any(value.dtype in HALF_TYPES for value in (*model.graph.inputs, *model.graph.outputs, *results))

@@ -28,7 +28,7 @@ class Ruin(Enum):
 def presume_constants(upload: ir.Model) -> dict[str, Ruin]:
     """By the constant's name, or for a ConstantOfShape by that of its result."""
     # A model that looks for infinities or NaN means to have them.
-    expects_infinities = any(node.op_type in {"IsNaN", "IsInf"} for node in upload.graph.all_nodes())
+    expects_infinities = any(node.op_type in {"IsNaN", "IsInf"} for node in walk.all_nodes(upload.graph))
     ruins = {}
 
     def restored(value: ir.Value, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -43,7 +43,7 @@ def presume_constants(upload: ir.Model) -> dict[str, Ruin]:
         )
         return retyped(ir.tensor(source, name=tensor.name), FLOAT16)
 
-    for graph in upload.graphs():
+    for graph in walk.all_graphs(upload.graph):
         for value in filter(walk.is_constant, graph.initializers.values()):
             value.const_value = value.const_value and restored(value, value.const_value)
         for node in graph:

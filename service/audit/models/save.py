@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from halfcheck.rewrites.structure.walk import all_graphs
 from halfcheck.service.audit.errors import CannotRunError, UnusableInputError
 from halfcheck.service.audit.models import wire
 from halfcheck.service.audit.models.files import data_file, replacing
@@ -29,7 +30,7 @@ def save_model(model: ir.Model, path: str | PathLike[str]) -> None:
     path = Path(path)
     weights = [
         (value, tensor)
-        for graph in model.graphs()
+        for graph in all_graphs(model.graph)
         for value in graph.initializers.values()
         if (tensor := value.const_value) is not None
         and tensor.dtype != ir.DataType.STRING

@@ -4,10 +4,12 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 
 import onnx_ir as ir
 
-from halfcheck.gpu.interpreter.cores import side_by_side
+from halfcheck.gpu.interpreter.cores import any_side_by_side, side_by_side
 from halfcheck.gpu.simulation.program import Program
 from halfcheck.rewrites.provenance import origin
 from halfcheck.service.audit import thresholds
@@ -144,14 +146,12 @@ class Shopping:
             rest = [each for each in point.offers if each is not offer]
             candidate, (program, expectation) = self.candidate(rest), point.worst
             # The run that was worst usually tells, and spares the others.
-            without = expectation.compare(candidate.converted.program.on(program.arithmetic))
-            if without.tolerance_used <= limit * _aim(expectation):
-                cheaper = self.point(rest, candidate)
-                point = (
-                    cheaper
-                    if cheaper.shortfall <= limit and cheaper.overall <= max(point.overall, 1)
-                    else point
-                )
+            worst = (candidate.converted.program.on(program.arithmetic), expectation)
+            programs = self.problem.scope.programs(candidate.converted.program)
+            loses = partial(_uses_more, shortfall=limit, overall=max(point.overall, 1))
+            others = product(programs, self.problem.expectations)
+            if not loses(worst) and not any_side_by_side(loses, others):
+                point = self.point(rest, candidate)
         return point
 
 
@@ -187,6 +187,12 @@ def _gain(offers: Sequence[Offer]) -> float:
 def _tolerance_used(programs: Sequence[Program], expectations: Sequence[Expectation]) -> dict[_Run, float]:
     runs = [(program, expectation) for program in programs for expectation in expectations]
     return dict(zip(runs, side_by_side(lambda run: run[1].compare(run[0]).tolerance_used, runs), strict=True))
+
+
+def _uses_more(run: _Run, shortfall: float, overall: float) -> bool:
+    program, expectation = run
+    used = expectation.compare(program).tolerance_used
+    return used / _aim(expectation) > shortfall or used > (overall if expectation.scenario.is_derived else 1)
 
 
 def _aim(expectation: Expectation) -> float:

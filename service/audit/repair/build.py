@@ -30,7 +30,7 @@ def build(plan: Plan, rewritten: ir.Model, problem: Problem) -> Candidate:
         return Candidate(plan, original)
     if reshapes:
         rewritten = rewritten.clone()
-        nodes, names = {node.name: node for node in rewritten.graph.all_nodes()}, Names(rewritten)
+        nodes, names = {node.name: node for node in walk.all_nodes(rewritten.graph)}, Names(rewritten)
         for remedy in plan.rescales:
             kept |= walk.names(rescale(nodes[remedy.node], remedy.exponents, names))
         for product in plan.compensated:

@@ -27,7 +27,7 @@ class Costs:
         """`measured` has the counts of this very graph's tensors, where a run has told them."""
         counts, total = {**self._counts, **measured}, 0.0
         folded: set[ir.Value] = set()
-        for node in model.graph.all_nodes():
+        for node in walk.all_nodes(model.graph):
             read = [(value, self._count(value, counts)) for value in walk.float_inputs(node)]
             computed = [count for value, count in read if value.const_value is None and value not in folded]
             # A tensor that a remedy added is taken to be as large as what it is made from.

@@ -51,7 +51,7 @@ def choose_rules(problem: Problem, lower: Mapping[str, str], banned: Mapping[Rul
 
 
 def _needs(draft: Draft, lower: Mapping[str, str], banned: Mapping[Rule, str]) -> Needs:
-    heavy = (node for node in draft.model.graph.all_nodes() if node.op_type in walk.BILINEAR_OPS)
+    heavy = (node for node in walk.all_nodes(draft.model.graph) if node.op_type in walk.BILINEAR_OPS)
     large = regions.Region(Risk.RANGE, [node for node in heavy if draft.reach.exceeds(node.outputs[0])])
     return Needs(regions.by_node([*draft.regions, large]), draft.reach, lower, banned)
 

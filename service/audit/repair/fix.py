@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from halfcheck.rewrites.bounds import Analysis
 from halfcheck.rewrites.provenance import origin
+from halfcheck.rewrites.structure.walk import all_nodes
 from halfcheck.service.audit.devices.selection import Targets
 from halfcheck.service.audit.devices.trial import Trial
 from halfcheck.service.audit.diagnose.examine import Diagnosis, Examination, with_breaking_input
@@ -115,7 +116,7 @@ class Repair:
         problem = self._problem(self.diagnosis, self.diagnosis.samples)
         plan, model = apply_named(self.orders, named_rules(rules), problem.samples[0].scenario)
         kept: dict[ir.Node, Risk] = {
-            n: Risk.AS_UPLOADED for n in model.graph.all_nodes() if origin(n) in problem.original.kept_fp32
+            n: Risk.AS_UPLOADED for n in all_nodes(model.graph) if origin(n) in problem.original.kept_fp32
         }
         kept |= {node: region.risk for region in ordered_regions(problem, model) for node in region.nodes}
         candidate = build(replace(plan, kept_fp32=remedies(model, kept)), model, problem)

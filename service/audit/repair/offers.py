@@ -34,9 +34,9 @@ def offers_for(
     sources: Sequence[Source], program: Program, draft: ir.Model, taken: Sequence[Offer], costs: Costs
 ) -> Iterator[Offer]:
     """`program` was converted from `draft`, with the `taken` offers."""
-    converted = list(program.model.graph.all_nodes())
+    converted = walk.all_nodes(program.model.graph)
     positions = {node: position for position, node in enumerate(converted)}
-    by_name = {node.name: node for node in draft.graph.all_nodes()}
+    by_name = {node.name: node for node in walk.all_nodes(draft.graph)}
     in_half = {node.name for node in converted if is_half(node)}
 
     def drafted(nodes: Iterable[ir.Node]) -> list[ir.Node]:

@@ -64,14 +64,14 @@ def complete(problem: Problem, draft: Draft, also_kept: Mapping[ir.Node, Risk]) 
 def remedies(model: ir.Model, kept: Mapping[ir.Node, Risk]) -> tuple[KeepFp32, ...]:
     return tuple(
         KeepFp32(node.name or "", origin(node), kept[node])
-        for node in model.graph.all_nodes()
+        for node in walk.all_nodes(model.graph)
         if node in kept and any(map(walk.is_float, (*node.inputs, *node.outputs)))
     )
 
 
 def ordered_regions(problem: Problem, model: ir.Model) -> Iterator[Region]:
     """What stays in fp32 whatever is measured."""
-    nodes, half = list(model.graph.all_nodes()), problem.original.program.half
+    nodes, half = walk.all_nodes(model.graph), problem.original.program.half
     yield Region(
         Risk.ORDERED, [node for node in nodes if origin(node) in problem.orders.keep_fp32], replaceable=False
     )
@@ -84,7 +84,7 @@ def _regions_at_risk(
     problem: Problem, plan: Plan, model: ir.Model, reach: Reach, streams: list[Stream]
 ) -> Iterator[Region]:
     original, half = problem.original, reach.half
-    nodes = {node.name or "": node for node in model.graph.all_nodes()}
+    nodes = {node.name or "": node for node in walk.all_nodes(model.graph)}
     yield from ordered_regions(problem, model)
     yield from regions.digit_regions(model, reach)
     yield Region(Risk.FED_BACK, carried_state(model, problem.scope.feedback).nodes, replaceable=False)
@@ -96,7 +96,7 @@ def _regions_at_risk(
         if fault.harmful and fault.first.kind != "non_finite":
             yield from _fault_regions(fault, nodes, plan.replaced)
     guards = (
-        origin(node) for node in original.model.graph.all_nodes() if loses_epsilon(node, original.program)
+        origin(node) for node in walk.all_nodes(original.model.graph) if loses_epsilon(node, original.program)
     )
     yield Region(Risk.GUARD, [nodes[name] for name in guards if name in nodes])
     uploaded = (node for node in nodes.values() if node.name in original.kept_fp32)

@@ -51,7 +51,7 @@ class Reach:
                 peak <= self.half.largest or (can_rescale(node) and keeps_digits)
             )
 
-        heavy = (node for node in model.graph.all_nodes() if node.op_type in walk.BILINEAR_OPS)
+        heavy = (node for node in walk.all_nodes(model.graph) if node.op_type in walk.BILINEAR_OPS)
         fits = all(
             can_fit(node, value)
             for node in heavy

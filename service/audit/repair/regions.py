@@ -89,9 +89,12 @@ def range_regions(model: ir.Model, reach: Reach, streams: list[Stream]) -> Itera
         yield Region(Risk.EXPONENTIAL, chain)
     # Every node that reads or writes too large a value, other than on its way into a flat tail.
     large = {
-        v for node in model.graph.all_nodes() for v in _floats(node) if reach.exceeds(v) and not _saturates(v)
+        v
+        for node in walk.all_nodes(model.graph)
+        for v in _floats(node)
+        if reach.exceeds(v) and not _saturates(v)
     }
-    working = (node for node in model.graph.all_nodes() if node.op_type not in walk.SHAPE_OPS)
+    working = (node for node in walk.all_nodes(model.graph) if node.op_type not in walk.SHAPE_OPS)
     yield Region(Risk.RANGE, light(node for node in working if not large.isdisjoint(_floats(node))))
 
 
@@ -122,7 +125,7 @@ def bridges(
     port_types: Mapping[str, ir.DataType],
 ) -> list[ir.Node]:
     """Nodes that only move values from fp32 to fp32, and control flow that has fp32 nodes inside."""
-    nodes = list(model.graph.all_nodes())
+    nodes = walk.all_nodes(model.graph)
     ports = {name for name, dtype in port_types.items() if dtype == ir.DataType.FLOAT}
     # The multiplications around a rescaled node work in fp32.
     gives_fp32 = {*kept, *(node for node, rescale in rescales.items() if sum(rescale.exponents))}
@@ -139,7 +142,7 @@ def bridges(
     found = {
         n
         for n in nodes
-        if any(i in kept or i in rescales for body in walk.bodies(n) for i in body.all_nodes())
+        if any(i in kept or i in rescales for body in walk.bodies(n) for i in walk.all_nodes(body))
     }
     for node in reversed(carrying):
         leaves = any(value.name in ports or value in wanted for value in node.outputs)

@@ -55,7 +55,7 @@ def restoring(repair: Repair, divergence: Divergence | None) -> Fix:
         or orders.converter is not as_it_is.converter
         or repair.trial.findings
     ):
-        as_it_is = orders.converter.convert(orders.source, walk.names(orders.source.graph.all_nodes()))
+        as_it_is = orders.converter.convert(orders.source, walk.names(walk.all_nodes(orders.source.graph)))
     return repair.deliver(Found(Candidate(Plan(), as_it_is), holds=repair.trial.holds))
 
 
@@ -116,7 +116,7 @@ def _cheapest(repair: Repair, mended: _Mended, divergence: Divergence) -> Fix:
 
     def found(narrowed: set[str]) -> Found:
         model = shielded(source, walk.names(restored) - narrowed)
-        converted = converter.convert(model, walk.names(model.graph.all_nodes()) - narrowed)
+        converted = converter.convert(model, walk.names(walk.all_nodes(model.graph)) - narrowed)
         return Found(Candidate(Plan(), converted), holds=True)
 
     seen = [each for each in diagnosis.samples.expectations if each.scenario not in divergence.held_out]

@@ -10,6 +10,7 @@ from halfcheck.gpu.measure.ranges import Size
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.rescale import can_rescale
 from halfcheck.rewrites.structure.streams import Stream
+from halfcheck.rewrites.structure.walk import all_nodes
 from halfcheck.service.audit.repair.plan import Rescale
 from halfcheck.service.audit.repair.reach import Reach
 from halfcheck.service.audit.repair.regions import stream_peak
@@ -25,7 +26,7 @@ def choose_rescales(
     exponents_of_streams = [(stream, _stream_exponent(stream, reach)) for stream in unproved]
     shared = {node: exponent for stream, exponent in exponents_of_streams for node in stream.writers}
     rescales = {}
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         if node in in_fp32 or not can_rescale(node):
             continue
         values = [

@@ -92,7 +92,9 @@ def _plan(problem: Problem, draft: Draft, targets: Sequence[Target], costs: Cost
         )
         if wrong <= known:
             return replace(found, holds=not faults)
-        kept = {node: Risk.DEVICE for node in draft.model.graph.all_nodes() if origin(node) in known | wrong}
+        kept = {
+            node: Risk.DEVICE for node in walk.all_nodes(draft.model.graph) if origin(node) in known | wrong
+        }
         candidate = replace(shopping, kept={**shopping.kept, **kept}).candidate(best.offers)
         found = Found(candidate, False, None, (*found.device_findings, *faults))
     return found
@@ -102,7 +104,7 @@ def _protect(
     problem: Problem, draft: Draft, costs: Costs, budget: Budget
 ) -> tuple[Shopping, Point, Analysis]:
     """The first candidate, with each gap in its proof closed that can be."""
-    nodes = {node.name or "": node for node in draft.model.graph.all_nodes()}
+    nodes = {node.name or "": node for node in walk.all_nodes(draft.model.graph)}
     kept: dict[ir.Node, Risk] = {}
     for rounds_left in reversed(range(thresholds.PROOF_ROUNDS)):
         candidate = build(complete(problem, draft, kept), draft.model, problem)

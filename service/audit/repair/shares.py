@@ -13,7 +13,7 @@ from halfcheck.service.audit.models.formats import matmul_storage
 
 def matmuls(model: ir.Model) -> list[ir.Node]:
     """One for each of the user's, though a remedy may have made several of it."""
-    heavy = (node for node in model.graph.all_nodes() if matmul_storage(node))
+    heavy = (node for node in walk.all_nodes(model.graph) if matmul_storage(node))
     return list({origin(node): node for node in heavy}.values())
 
 
@@ -30,7 +30,7 @@ def half_flop_share(model: ir.Model, flops: Mapping[str, int]) -> float:
 
 def half_weight_share(model: ir.Model) -> float:
     counts: Counter[bool] = Counter()
-    for graph in model.graphs():
+    for graph in walk.all_graphs(model.graph):
         for weight in graph.initializers.values():
             if walk.is_float(weight) and weight.const_value is not None:
                 counts[weight.dtype in HALF_TYPES] += weight.const_value.size
@@ -42,7 +42,7 @@ def fp32_nodes(model: ir.Model) -> list[str]:
     rescaled = {origin(node) for node in matmuls(model) if in_half(node)}
     in_fp32 = (
         origin(node)
-        for node in model.graph.all_nodes()
+        for node in walk.all_nodes(model.graph)
         if (node.op_type != "Cast" or origin(node) == node.name)
         and any(v.dtype == FLOAT for v in node.outputs)
     )
@@ -50,7 +50,9 @@ def fp32_nodes(model: ir.Model) -> list[str]:
 
 
 def weight_bytes(model: ir.Model) -> int:
-    weights = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    weights = (
+        value.const_value for graph in walk.all_graphs(model.graph) for value in graph.initializers.values()
+    )
     return sum(
         weight.nbytes for weight in weights if weight is not None and weight.dtype != ir.DataType.STRING
     )

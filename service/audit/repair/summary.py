@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from halfcheck.gpu.interpreter.cores import side_by_side
 from halfcheck.gpu.measure.paired import Measurement
+from halfcheck.rewrites.structure.walk import all_nodes
 from halfcheck.service.audit import verdict
 from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.compare.comparison import Expectation, worst_of, worst_outputs
@@ -117,4 +118,4 @@ def _price(model: ir.Model, measurement: Measurement, diagnosis: Diagnosis) -> P
 
 
 def _casts(model: ir.Model) -> int:
-    return sum(node.op_type == "Cast" for node in model.graph.all_nodes())
+    return sum(node.op_type == "Cast" for node in all_nodes(model.graph))

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from halfcheck.gpu.interpreter.cores import side_by_side
+from halfcheck.gpu.interpreter.cores import any_side_by_side
 from halfcheck.rewrites.rescale import can_rescale
+from halfcheck.rewrites.structure.walk import all_nodes
 from halfcheck.service.audit import thresholds
-from halfcheck.service.audit.compare.comparison import Expectation, worst_of
+from halfcheck.service.audit.compare.comparison import Comparison, Expectation, worst_of
 from halfcheck.service.audit.repair.accuracy import Point
 from halfcheck.service.audit.repair.build import Candidate, build
 from halfcheck.service.audit.repair.planner import Draft
@@ -31,24 +32,26 @@ def holding_with_tf32(
 
 def _holds(candidate: Candidate, problem: Problem) -> bool:
     programs = problem.scope_with_tf32.programs(candidate.converted.program)
-    return all(side_by_side(lambda sample: worst_of(programs, sample).passed, problem.samples))
+    return not any_side_by_side(lambda sample: not worst_of(programs, sample).passed, problem.samples)
 
 
 def _compensated(candidate: Candidate, problem: Problem, draft: Draft) -> Candidate | None:
     """The candidate with its fp32 products compensated, if TF32 takes the margin of a run that holds."""
-    program, nodes = candidate.converted.program, {node.name: node for node in draft.model.graph.all_nodes()}
+    program, nodes = candidate.converted.program, {node.name: node for node in all_nodes(draft.model.graph)}
     products = tuple(kept for kept in candidate.plan.kept_fp32 if can_rescale(nodes[kept.node]))
     if not products or problem.scope_with_tf32 == problem.scope:
         return None
 
-    def breaks(expectation: Expectation) -> bool:
-        with_it, without = (
-            worst_of(scope.programs(program), expectation)
-            for scope in (problem.scope_with_tf32, problem.scope)
-        )
-        allowed = max(thresholds.VARIANTS_MAY_USE, without.tolerance_used / thresholds.LEAST_GAIN)
-        return without.passed and with_it.tolerance_used > min(1, allowed)
+    def without_it(expectation: Expectation) -> Comparison:
+        return worst_of(problem.scope.programs(program), expectation)
 
-    if not any(side_by_side(breaks, problem.expectations)):
+    def breaks(expectation: Expectation) -> bool:
+        without = without_it(expectation)
+        allowed = min(1, max(thresholds.VARIANTS_MAY_USE, without.tolerance_used / thresholds.LEAST_GAIN))
+        with_it = problem.scope_with_tf32.programs(program)
+        return without.passed and worst_of(with_it, expectation).tolerance_used > allowed
+
+    likeliest_first = sorted(problem.expectations, key=lambda each: -without_it(each).tolerance_used)
+    if not any_side_by_side(breaks, likeliest_first):
         return None
     return build(replace(candidate.plan, compensated=products), draft.model, problem)

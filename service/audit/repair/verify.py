@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from halfcheck.gpu.measure.paired import Measurement
+from halfcheck.rewrites.structure.walk import all_nodes
 from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.compare.comparison import Comparison, Expectation, compare_all, worst_outputs
 from halfcheck.service.audit.devices.runs import describe_run, run_on_devices
@@ -140,7 +141,7 @@ def _tolerance(name: str, outputs: list[OutputMetrics], where: str) -> Check:
 
 def _full_checker(path: Path, upload: ir.Model) -> Check:
     version = upload.opset_imports.get("", 1)
-    ops = {node.op_type for node in upload.graph.all_nodes() if not node.domain}
+    ops = {node.op_type for node in all_nodes(upload.graph) if not node.domain}
     runtime_only = sorted(op for op in ops if not onnx.defs.has(op, version))
     detail = "It passes ONNX's checker with full type and shape inference"
     try:
@@ -158,7 +159,7 @@ def _check_without(path: Path, op_types: list[str]) -> None:
     """The checker passes over ops of a domain that it does not know."""
     model = ir.load(path)
     model.opset_imports["unchecked"] = 1
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         if node.op_type in op_types:
             node.domain = "unchecked"
     relabelled = path.with_name(f"unchecked-{path.name}")

@@ -23,8 +23,8 @@ def block_list(
         and each.headroom is not None
         and each.headroom < thresholds.LEAST_HEADROOM
     }
-    for node in model.graph.all_nodes():
+    for node in walk.all_nodes(model.graph):
         # A reader in half precision would round the value after all.
         if node.name in listed and node.name in too_large:
             listed |= walk.names(walk.readers(node))
-    return [node.name for node in model.graph.all_nodes() if node.name and node.name in listed]
+    return [node.name for node in walk.all_nodes(model.graph) if node.name and node.name in listed]

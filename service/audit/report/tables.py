@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from halfcheck.gpu.runtime import CPU_PROVIDER, RunError
 from halfcheck.rewrites.provenance import origin
+from halfcheck.rewrites.structure.walk import all_nodes
 from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.compare.comparison import Comparison, worst_outputs
 from halfcheck.service.audit.compare.task_figures import pooled
@@ -44,7 +45,7 @@ def cpu_run(
     names: UserNames,
     refused: Collection[str],
 ) -> Run:
-    nodes = {origin(node): node for node in model.graph.all_nodes()}
+    nodes = {origin(node): node for node in all_nodes(model.graph)}
     placement = [
         NodePlacement(
             node=name,

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from halfcheck.gpu.formats import format_of
 from halfcheck.gpu.measure.paired import Measurement
 from halfcheck.gpu.measure.statistics import LOWEST_BIN
-from halfcheck.gpu.simulation.rounding import format_of
 from halfcheck.rewrites.bounds import Analysis
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.structure import walk
@@ -20,7 +20,7 @@ from halfcheck.service.audit.report.repair import Rewrite
 def tensor_table(
     graph: GraphName, model: ir.Model, measurement: Measurement, names: UserNames, proved: Analysis | None
 ) -> Iterator[TensorStats]:
-    for node in model.graph.all_nodes():
+    for node in walk.all_nodes(model.graph):
         if names.is_added_cast(node) and not any(value and value.is_graph_input() for value in node.inputs):
             continue
         for value in node.outputs:
@@ -58,7 +58,7 @@ def dtype_name(value: ir.Value) -> str | None:
 def with_effects(rewrites: list[Rewrite], tensors: list[TensorStats], reference: ir.Model) -> list[Rewrite]:
     """A kept change that was not measured by itself gets the error where its nodes hand values on."""
     errors: dict[tuple[GraphName, str], float] = {(t.graph, t.node): t.error for t in tensors}
-    nodes = {node.name: node for node in reference.graph.all_nodes()}
+    nodes = {node.name: node for node in walk.all_nodes(reference.graph)}
 
     def with_effect(rewrite: Rewrite) -> Rewrite:
         if rewrite.status != "kept" or rewrite.error_before is not None:

@@ -34,10 +34,10 @@ def with_reproducer(
     for model in (ours, theirs):
         for value in model.graph.inputs:
             value.shape = ir.Shape(np.shape(feeds[value.name or ""]))
-    halved = walk.names(graft.candidate.graph.all_nodes()) - candidate.kept_fp32
+    halved = walk.names(walk.all_nodes(graft.candidate.graph)) - candidate.kept_fp32
     converter = candidate.converter.with_fp32_ports()
     save_model(
-        converter.convert(ours, walk.names(ours.graph.all_nodes()) - halved).model, folder / "model.onnx"
+        converter.convert(ours, walk.names(walk.all_nodes(ours.graph)) - halved).model, folder / "model.onnx"
     )
     save_model(theirs, folder / "reference.onnx")
     save_arrays(folder / "inputs.npz", feeds)

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from halfcheck.rewrites.joints import with_inner
 from halfcheck.rewrites.provenance import origin
+from halfcheck.rewrites.structure.walk import all_nodes
 from halfcheck.service.audit.compare.likeness import CONVERTING_OPS
 from halfcheck.service.audit.compare.regions import Region
 from halfcheck.service.audit.diagnose.departures.divergence import Departure, Divergence
@@ -56,7 +57,7 @@ def against_reference(
     ordered = (region for region in divergence.regions if origin(region.lead) in restored)
     needed = {region: restored.get(origin(region.lead)) for region in (*divergence.needed, *ordered)}
     listed = [d for i, d in enumerate(divergence.departures) if i < _REGIONS_LISTED or d.region in needed]
-    in_all = len(quantised_matmuls(candidate.graph.all_nodes()))
+    in_all = len(quantised_matmuls(all_nodes(candidate.graph)))
     return AgainstReference(
         name=info.name,
         node_count=info.node_count,
@@ -89,14 +90,14 @@ def _nodes(regions: Iterable[Region]) -> set[ir.Node]:
 
 def _matched(divergence: Divergence) -> Matched:
     graph, bases = divergence.matching.graft.candidate.graph, Counter(divergence.matching.bases.values())
-    matmuls = [node for node in graph.all_nodes() if matmul_storage(node)]
+    matmuls = [node for node in all_nodes(graph) if matmul_storage(node)]
     each_has = ([node for node in region.nodes if matmul_storage(node)] for region in divergence.regions)
     apart = {found[0] for found in each_has if len(found) == 1}
     ways = ", ".join(f"{bases[way]:,} by {way}" for way in ("name", "structure", "value") if bases[way])
     statement = f"Matched {count(bases.total(), 'tensor')} with the reference ({ways or 'none'})"
     if matmuls:
         statement += f", which sets {len(apart):,} of {count(len(matmuls), 'MatMul')} apart"
-    if inner := len(list(graph.all_nodes())) - len(graph):
+    if inner := len(all_nodes(graph)) - len(graph):
         statement += f". The {count(inner, 'node')} inside If, Loop and Scan are compared only as a whole"
     return Matched(
         by_name=bases["name"],

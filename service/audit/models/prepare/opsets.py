@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from halfcheck.gpu.interpreter import schemas
+from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.models.protos import all_nodes, label
 
@@ -105,7 +106,9 @@ def check_relabelled(model: ir.Model, declared_opset: int, mistyped: set[str]) -
     opset = model.opset_imports[""]
     for (op_type, version), needs_nothing_new in _WIDENED.items():
         if opset < version <= declared_opset:
-            nodes = (node for node in model.graph.all_nodes() if (node.domain, node.op_type) == ("", op_type))
+            nodes = (
+                node for node in walk.all_nodes(model.graph) if (node.domain, node.op_type) == ("", op_type)
+            )
             if not all(node.name not in mistyped and needs_nothing_new(node.inputs) for node in nodes):
                 raise _too_new(f"opset {declared_opset}", opset, op_type)
 

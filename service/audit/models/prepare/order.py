@@ -5,6 +5,7 @@ import graphlib
 import onnx
 import onnx_ir as ir
 
+from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.models.protos import all_nodes, subgraphs
 
@@ -33,7 +34,7 @@ def _is_sorted(graph: onnx.GraphProto, pending: set[str]) -> bool:
 
 
 def _on_cycle(model: ir.Model) -> str:
-    needs = {node: node.predecessors() for node in model.graph.all_nodes()}
+    needs = {node: node.predecessors() for node in walk.all_nodes(model.graph)}
     try:
         graphlib.TopologicalSorter(needs).prepare()
     except graphlib.CycleError as error:

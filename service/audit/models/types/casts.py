@@ -4,6 +4,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
+from halfcheck.rewrites.structure.walk import all_graphs
 from halfcheck.service.audit.models.describe import dtype_name
 from halfcheck.service.audit.models.protos import UniqueNames
 from halfcheck.service.audit.models.types.agreement import tensor_dtype
@@ -91,7 +92,7 @@ class Casts:
 
     @cached_property
     def _names(self) -> UniqueNames:
-        graphs = list(self._model.graphs())
+        graphs = all_graphs(self._model.graph)
         given = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
         made = [item for graph in graphs for node in graph for item in (node, *node.outputs)]
         return UniqueNames(getattr(item, "name", None) or "" for item in (*given, *made))

@@ -7,6 +7,7 @@ cheapest inference goes first: onnx's own, then the symbolic one, then the ops' 
 import onnx
 import onnx_ir as ir
 
+from halfcheck.rewrites.structure import walk
 from halfcheck.rewrites.structure.walk import bodies
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.models.describe import declared_shape, shape_text
@@ -45,7 +46,7 @@ def typed_model(
         proto = ir.to_proto(model)
         _take_declarations(proto)
         model, problem = _infer_with_onnx(proto)
-    for graph in model.graphs():
+    for graph in walk.all_graphs(model.graph):
         for name, value in graph.initializers.items():
             value.const_value = tensors[name]
 
@@ -118,7 +119,10 @@ def _infer_with_onnx(proto: onnx.ModelProto) -> tuple[ir.Model, str | None]:
 
 
 def _first_unknown(model: ir.Model) -> ir.Node | None:
-    return next((node for graph in model.graphs() for node in graph if _lacks_something_needed(node)), None)
+    return next(
+        (node for graph in walk.all_graphs(model.graph) for node in graph if _lacks_something_needed(node)),
+        None,
+    )
 
 
 def _lacks_something_needed(node: ir.Node) -> bool:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from halfcheck.rewrites.structure.walk import bodies
+from halfcheck.rewrites.structure.walk import all_graphs, bodies
 from halfcheck.service.audit.models.types.agreement import Group, groups, meets, tensor_dtype
 from halfcheck.service.audit.models.types.casts import Casts, can_retarget, made_by
 from halfcheck.service.audit.models.types.mistyped import DECLARATION_CORRECTED, Mistyped
@@ -166,7 +166,7 @@ class _Mender:
     @cached_property
     def _given_types(self) -> Counter[ir.DataType | None]:
         """How many of the model's inputs and weights have each type."""
-        graphs = self._model.graphs()
+        graphs = all_graphs(self._model.graph)
         return Counter(
             value.dtype for graph in graphs for value in (*graph.inputs, *graph.initializers.values())
         )

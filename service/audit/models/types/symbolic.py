@@ -5,6 +5,7 @@ from functools import cache
 
 import onnx_ir as ir
 
+from halfcheck.rewrites.structure.walk import all_graphs, all_nodes
 from halfcheck.service.audit.models.describe import declared_shape
 
 _CONTROL_FLOW = {"If", "Loop", "Scan"}
@@ -12,8 +13,8 @@ _CONTROL_FLOW = {"If", "Loop", "Scan"}
 
 def infer_symbolically(model: ir.Model) -> str | None:
     """Returns why it stopped early, if it did. What it found up to there stands."""
-    values = [value for graph in model.graphs() for value in graph.inputs]
-    values += [value for node in model.graph.all_nodes() for value in node.outputs]
+    values = [value for graph in all_graphs(model.graph) for value in graph.inputs]
+    values += [value for node in all_nodes(model.graph) for value in node.outputs]
     before = {value: (value.type, None if value.shape is None else value.shape.copy()) for value in values}
     input_dims = {dim for value in model.graph.inputs for dim in declared_shape(value) or []}
     problem = None
