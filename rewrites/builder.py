@@ -1,6 +1,7 @@
 """Makes the typed nodes of a replacement. It adds nothing to any graph."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -126,34 +127,42 @@ def initializer(name: str | None, tensor: ir.TensorProtocol) -> ir.Value:
     return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
 
 
+_Operand = tuple[ir.DataType, tuple[int | str | None, ...] | None, bytes | None]
+"""Its type, its shape, and its values if they may be a shape or axes."""
+
+
 def _infer_type(node: ir.Node, opset: int) -> None:
-    types, data = {}, {}
-    for value in node.inputs:
-        if value is None:
-            continue
-        assert value.name is not None and value.dtype is not None, f"{value} is not typed"
-        dims = None if value.shape is None else [d if isinstance(d, int) else d.value for d in value.shape]
-        types[value.name] = onnx.helper.make_tensor_type_proto(value.dtype, dims)
-        tensor = None if value.is_graph_input() else value.const_value
-        if tensor is not None and tensor.dtype == ir.DataType.INT64 and tensor.size <= _LONGEST_SHAPE:
-            data[value.name] = onnx.numpy_helper.from_array(tensor.numpy())
-    if (
-        opset < _MAX_BROADCASTS
-        and node.op_type in ("Max", "Min")
-        and len({str(t) for t in types.values()}) > 1
-    ):
-        raise OpsetTooOldError(f"a {node.op_type} that broadcasts")
-    if not onnx.defs.has(node.op_type, opset):
-        raise OpsetTooOldError(node.op_type)
-    try:
-        (inferred,) = onnx.shape_inference.infer_node_outputs(
-            onnx.defs.get_schema(node.op_type, opset),
-            ir.serde.serialize_node(node),
-            types,
-            data,
-            opset_imports=[onnx.helper.make_opsetid("", opset)],
-        ).values()
-    except onnx.checker.ValidationError as error:
-        raise OpsetTooOldError(f"a later form of {node.op_type}") from error
+    attributes = tuple(ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values())
+    inferred = _inferred(node.op_type, attributes, tuple(v and _operand_of(v) for v in node.inputs), opset)
     node.outputs[0].type = ir.serde.deserialize_type_proto_for_type(inferred)
     node.outputs[0].shape = ir.serde.deserialize_type_proto_for_shape(inferred)
+
+
+def _operand_of(value: ir.Value) -> _Operand:
+    assert value.dtype is not None, f"{value} is not typed"
+    dims = None if value.shape is None else tuple(d if isinstance(d, int) else d.value for d in value.shape)
+    tensor = None if value.is_graph_input() else value.const_value
+    if tensor is None or tensor.dtype != ir.DataType.INT64 or tensor.size > _LONGEST_SHAPE:
+        return value.dtype, dims, None
+    return value.dtype, dims, onnx.numpy_helper.from_array(tensor.numpy()).SerializeToString()
+
+
+@lru_cache(maxsize=1024)
+def _inferred(
+    op_type: str, attributes: tuple[bytes, ...], operands: tuple[_Operand | None, ...], opset: int
+) -> onnx.TypeProto:
+    """Repeated layers ask the same."""
+    present = {f"i{position}": operand for position, operand in enumerate(operands) if operand}
+    types = {name: onnx.helper.make_tensor_type_proto(*operand[:2]) for name, operand in present.items()}
+    data = {name: onnx.TensorProto.FromString(values) for name, (*_, values) in present.items() if values}
+    if opset < _MAX_BROADCASTS and op_type in ("Max", "Min") and len({str(t) for t in types.values()}) > 1:
+        raise OpsetTooOldError(f"a {op_type} that broadcasts")
+    if not onnx.defs.has(op_type, opset):
+        raise OpsetTooOldError(op_type)
+    node = onnx.helper.make_node(op_type, [f"i{i}" if each else "" for i, each in enumerate(operands)], ["o"])
+    node.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
+    schema, imports = onnx.defs.get_schema(op_type, opset), [onnx.helper.make_opsetid("", opset)]
+    try:
+        return onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=imports)["o"]
+    except onnx.checker.ValidationError as error:
+        raise OpsetTooOldError(f"a later form of {op_type}") from error

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -16,12 +17,27 @@ _MOST_AT_ONCE = 4
 # A node that reads so many values takes longer than waking another thread does.
 _WORTH_YIELDING_FROM_VALUES = 2**16
 
+kernel_threads = ContextVar("kernel_threads", default=0)
+"""For a large kernel. 0 means one per core."""
 _worker = threading.local()
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def runs_at_once() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_AT_ONCE)
+    return min(_cores(), _MOST_AT_ONCE)
+
+
+@contextmanager
+def sharing_cores(shares: bool) -> Iterator[None]:
+    """Leaves each kernel only its share of the cores. One whose helpers find no free core spins."""
+    token = kernel_threads.set(_cores() // runs_at_once() if shares else 0)
+    try:
+        yield
+    finally:
+        kernel_threads.reset(token)
 
 
 def side_by_side(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

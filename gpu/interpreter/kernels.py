@@ -17,6 +17,7 @@ from onnx import helper
 
 from halfcheck.gpu.formats import CARRIED_TYPES, HALF_TYPES, carried
 from halfcheck.gpu.interpreter import contrib, stand_ins
+from halfcheck.gpu.interpreter.cores import kernel_threads
 from halfcheck.gpu.interpreter.flops import MATMUL_OPS
 from halfcheck.gpu.interpreter.shortcuts import rearranges, shortcut_for
 from halfcheck.gpu.runtime import RunError, cpu_session, plain_message
@@ -24,10 +25,14 @@ from halfcheck.gpu.runtime import RunError, cpu_session, plain_message
 _TYPE_ATTRIBUTES = frozenset(
     {"to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type"}
 )
-_THREADED_OPS = MATMUL_OPS | {"Attention", "MultiHeadAttention", "GroupQueryAttention", "MatMulNBits"}
-# Their results do not depend on how the work is shared out.
-_THREADED_WHEN_LARGE = frozenset({"Add", "Sub", "Mul", "Div", "Softmax", "Transpose", "LayerNormalization"})
-_LARGE_FROM_VALUES, _REMEMBER_UP_TO_VALUES = 2**20, 2**10
+# The ops that are worth several threads, with the size of their first input from which they are.
+_SPREADS_FROM = {
+    **dict.fromkeys(
+        (*MATMUL_OPS, "Attention", "MultiHeadAttention", "GroupQueryAttention", "MatMulNBits"), 0
+    ),
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Softmax", "Transpose", "LayerNormalization"), 2**20),
+}
+_REMEMBER_UP_TO_VALUES = 2**10
 _SPECIAL_OPS = stand_ins.RANDOM_OPS | {"Dropout", "LRN", "BatchNormalization", "Identity"}
 # ONNX Runtime expands these into subgraphs, which need the ranks of their inputs.
 _RANKED_OPS = frozenset({"LinearAttention"})
@@ -54,11 +59,11 @@ class Kernel:
         self.rearranges = rearranges(node)
         self._shortcut = shortcut_for(node)
         self._may_need_stand_in = bool(node.domain) or node.op_type in _SPECIAL_OPS
-        self._spreads = node.op_type in _THREADED_WHEN_LARGE
+        self._spreads_from = _SPREADS_FROM.get(node.op_type)
         self._opsets = opsets
         self._seed = seed
         self._source_of = source_of
-        self._runners: dict[bool, Runner] = {}
+        self._runners: dict[int, Runner] = {}
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         try:
@@ -92,14 +97,14 @@ class Kernel:
         return self._run(inputs)
 
     def _run(self, inputs: Sequence[Any]) -> list[Any]:
-        is_large = self._spreads and inputs[0].size >= _LARGE_FROM_VALUES
-        if (runner := self._runners.get(is_large)) is None:
+        spreads = self._spreads_from is not None and inputs[0].size >= self._spreads_from
+        threads = kernel_threads.get() if spreads else 1
+        if (runner := self._runners.get(threads)) is None:
             types = tuple(self._input_type(i, inputs[i]) for i, v in enumerate(self.node.inputs) if v)
-            threaded = is_large or self.node.op_type in _THREADED_OPS
             runner, self.refused_by_runtime = _runner(
-                self._session_key(), types, tuple(self._opsets.items()), threaded
+                self._session_key(), types, tuple(self._opsets.items()), threads
             )
-            self._runners[is_large] = runner
+            self._runners[threads] = runner
         return runner(inputs)
 
     def _input_type(self, position: int, given: Any) -> int | bytes:
@@ -181,13 +186,13 @@ def _widened_attribute(attribute: ir.Attr, source_of: SourceOf) -> ir.Attr:
 
 @lru_cache(maxsize=4096)
 def _runner(
-    key: _SessionKey, types: tuple[int | bytes, ...], opsets: tuple[tuple[str, int], ...], threaded: bool
+    key: _SessionKey, types: tuple[int | bytes, ...], opsets: tuple[tuple[str, int], ...], threads: int
 ) -> tuple[Runner, bool]:
     """And whether it is a stand-in."""
     model, is_stand_in = _one_node_model(key, types, opsets), False
     run: Callable[[dict[str, Any]], list[Any]]
     try:
-        session = cpu_session(model.SerializeToString(), optimize=False, threads=0 if threaded else 1)
+        session = cpu_session(model.SerializeToString(), optimize=False, threads=threads)
         run = partial(session.run, [output.name for output in model.graph.output])
     except Exception as error:
         if "NOT_IMPLEMENTED" not in str(error):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from halfcheck.gpu.formats import HELD_AS_FLOAT32, Array
+from halfcheck.gpu.formats import HELD_AS_FLOAT32, Array, carried
 from halfcheck.gpu.interpreter import small_arithmetic
 
 Shortcut = Callable[..., Any]
@@ -56,7 +56,7 @@ def shortcut_for(node: ir.Node) -> Shortcut | None:
             return lambda *parts: np.concatenate(_not_empty(parts) or parts, axis)
         case "Gather":
             along = attributes.get_int("axis") or 0
-            return lambda value, indices: np.asarray(value.take(indices, along), value.dtype)
+            return lambda value, indices: carried(np.asarray(value.take(indices, along), value.dtype))
         case "Transpose":
             return partial(_transposed_view, attributes.get_ints("perm"))
     return small_arithmetic.function_for(node)

@@ -1,19 +1,20 @@
 """A graph's constants as arrays: exact, or as their type stores them."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from halfcheck.gpu.formats import Array, carried, format_of
 from halfcheck.gpu.interpreter.one_node import standard_op
 from halfcheck.gpu.interpreter.schedule import Schedule
 
-_ROUND_AFTER_LOOKUP_FROM = 2**16
+_CONVERT_AFTER_LOOKUP_FROM = 2**16
 # Rounding a large weight again in each run is as quick as finding the memory to keep it.
 _KEEP_UP_TO_VALUES = 2**14
 _KEEP_TRANSPOSED_UP_TO_BYTES = 2**28
-_TRANSPOSED_KEY = "halfcheck.transposed"
+_KEPT_KEY = "halfcheck.transposed"
 
 
 class Constants:
@@ -27,8 +28,10 @@ class Constants:
         if (known := self._exact.get(constant)) is not None:
             return known
         source = self._source(constant)
-        if reader in self._transposers and source.dtype == ir.DataType.FLOAT:
-            return _by_columns(source)
+        if self._is_kept_transposed(source, reader):
+            return _kept(source, "by columns", lambda: standard_op("Transpose", source.numpy()).T)
+        if source.dtype == ir.DataType.FLOAT16 and _is_table(source, reader):
+            return source.numpy()
         array = carried(source.numpy())
         if source.size <= _KEEP_UP_TO_VALUES:
             self._exact[constant] = array
@@ -38,15 +41,17 @@ class Constants:
         if (known := self._stored.get(constant)) is not None:
             return known
         source, stored_as, array = self._source(constant), format_of(constant), self.exact(constant, reader)
-        # Rounding the few rows that are looked up gives the same result as rounding the table.
-        is_table = (
-            reader is not None and reader.op_type == "Gather" and source.size >= _ROUND_AFTER_LOOKUP_FROM
-        )
-        if stored_as and source.dtype != stored_as.dtype and not is_table:
+        if stored_as and source.dtype != stored_as.dtype and not _is_table(source, reader):
+            if self._is_kept_transposed(source, reader):
+                return _kept(source, stored_as.name, partial(stored_as.round, array))
             array = stored_as.round(array)
         if source.size <= _KEEP_UP_TO_VALUES:
             self._stored[constant] = array
         return array
+
+    def _is_kept_transposed(self, source: ir.TensorProtocol, reader: ir.Node | None) -> bool:
+        """It is then laid out by columns, so that transposing it copies nothing."""
+        return reader in self._transposers and source.dtype == ir.DataType.FLOAT
 
     def _source(self, constant: ir.Value) -> ir.TensorProtocol:
         assert constant.const_value is not None, f"{constant.name} has no value"
@@ -64,10 +69,16 @@ def _weight_transposers(schedule: Schedule) -> set[ir.Node]:
     return nodes
 
 
-def _by_columns(source: ir.TensorProtocol) -> Array:
-    """The same matrix, laid out so that transposing it copies nothing."""
-    if _TRANSPOSED_KEY not in source.meta:
-        transposed = standard_op("Transpose", source.numpy())
-        transposed.flags.writeable = False
-        source.meta[_TRANSPOSED_KEY] = transposed.T
-    return np.asarray(source.meta[_TRANSPOSED_KEY])
+def _is_table(source: ir.TensorProtocol, reader: ir.Node | None) -> bool:
+    """Converting the few rows that are looked up gives the same result as converting them all."""
+    is_lookup = reader is not None and reader.op_type == "Gather" and not reader.domain
+    return is_lookup and source.size >= _CONVERT_AFTER_LOOKUP_FROM
+
+
+def _kept(source: ir.TensorProtocol, key: str, make: Callable[[], Array]) -> Array:
+    """With the weight, which the copies of a graph share."""
+    kept: dict[str, Array] = source.meta.setdefault(_KEPT_KEY, {})
+    if key not in kept:
+        kept[key] = make()
+        kept[key].flags.writeable = False
+    return kept[key]

@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
+from halfcheck.service.tuning import ENVIRONMENT
+
 Child = subprocess.Popen[bytes]
 Task = Literal["audit", "rewrite", "devices"]
-
-# Page faults on fresh tensors take a fifth of a large audit. glibc reads this only as a process starts.
-_LARGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 @contextmanager
@@ -25,7 +24,7 @@ def spawned(
         [sys.executable, "-P", "-m", "halfcheck.service.jobs.child", *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env={**_LARGE_PAGES, **environment, "TMPDIR": str(folder)},
+        env={**ENVIRONMENT, **environment, "TMPDIR": str(folder)},
         # A shell's `<(...)` is a descriptor of the command, which a foreground child must be able to name.
         close_fds=background,
     ) as child:

@@ -77,10 +77,11 @@ def supervise(
     deadline = time.monotonic() + time_limit
     latest: dict[str, Any] = {"progress": ("Starting", 0.0)}
     process = psutil.Process(child.pid)
-    reader = threading.Thread(target=_converse, args=(child, request, latest))
+    news = threading.Event()
+    reader = threading.Thread(target=_converse, args=(child, request, latest, news))
     reader.start()
     try:
-        while reader.is_alive():
+        while "ended" not in latest:
             stage = latest["progress"][0]
             if time.monotonic() > deadline:
                 raise TimeLimitError(f"The audit hit the time limit of {time_limit:g} s at {stage!r}.")
@@ -89,7 +90,8 @@ def supervise(
                     f"The audit hit the memory limit of {format_size(memory_limit)} at {stage!r}."
                 )
             watch(*latest["progress"])
-            reader.join(_POLL_SECONDS)
+            news.wait(_POLL_SECONDS)
+            news.clear()
             if diagnosed and "diagnosis" in latest:
                 diagnosed(latest.pop("diagnosis"))
     finally:
@@ -101,17 +103,23 @@ def supervise(
     return _outcome(latest, child.returncode)
 
 
-def _converse(child: Child, request: dict[str, Any], latest: dict[str, Any]) -> None:
+def _converse(child: Child, request: dict[str, Any], latest: dict[str, Any], news: threading.Event) -> None:
     assert child.stdin and child.stdout
-    # A child that is killed may not read its request, which Windows reports as EINVAL.
-    with suppress(OSError), child.stdin:
-        child.stdin.write(json.dumps(request, default=os.fspath).encode())
-    with suppress(json.JSONDecodeError):  # Or it may stop within a line.
-        for line in child.stdout:
-            kind, content = json.loads(line)
-            latest[kind] = content
-            if kind in _ENDINGS:
-                return
+    try:
+        # A child that is killed may not read its request, which Windows reports as EINVAL.
+        with suppress(OSError), child.stdin:
+            child.stdin.write(json.dumps(request, default=os.fspath).encode())
+        with suppress(json.JSONDecodeError):  # Or it may stop within a line.
+            for line in child.stdout:
+                kind, content = json.loads(line)
+                latest[kind] = content
+                if kind == "diagnosis":
+                    news.set()
+                if kind in _ENDINGS:
+                    return
+    finally:
+        latest["ended"] = True
+        news.set()
 
 
 def _family(process: psutil.Process) -> list[psutil.Process]:

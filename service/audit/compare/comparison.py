@@ -61,8 +61,10 @@ class Expectation:
         self._results: WeakKeyDictionary[Schedule, dict[object, Comparison]] = WeakKeyDictionary()
 
     def compare(self, program: Program, checkpoints: Checkpoints | None = None) -> Comparison:
-        known = self._results.get(program.schedule, {}).get(program.manner)
-        return known or self.record(program, program.attempt(self.scenario.feeds, checkpoints))
+        if known := self._results.get(program.schedule, {}).get(program.manner):
+            return known
+        with self.scenario.cores():
+            return self.record(program, program.attempt(self.scenario.feeds, checkpoints))
 
     def compare_outputs(self, outputs: Outputs | Exception, *, detailed: bool = True) -> Comparison:
         tallies = (
@@ -75,7 +77,8 @@ class Expectation:
 
     def measure(self, program: Program, *, own_errors: bool) -> Comparison:
         """Compare every tensor too, with the same graph unrounded."""
-        paired = run_paired(program, self.scenario.feeds, own_errors=own_errors)
+        with self.scenario.cores():
+            paired = run_paired(program, self.scenario.feeds, own_errors=own_errors)
         self.record(program.unrounded(), paired.unrounded)
         return replace(self.record(program, paired.rounded), measurement=paired.measurement)
 

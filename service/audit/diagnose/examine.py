@@ -115,7 +115,8 @@ def with_variants(diagnosis: Diagnosis, choices: Sequence[Sequence[Scenario]]) -
         rejected = {}
         for variant in alternatives:
             try:
-                outputs, ranges = observe_ranges(original.reference, variant.feeds)
+                with variant.cores():
+                    outputs, ranges = observe_ranges(original.reference, variant.feeds)
                 expectation = _expect(original, variant, outputs, judge)
             except RunError as failure:
                 rejected[variant] = failure

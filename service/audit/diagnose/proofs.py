@@ -106,9 +106,10 @@ def _least_headroom(program: Program, feeds: dict[str, Any]) -> float:
 
     def observe(node: ir.Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         nonlocal least
+        if node.op_type in walk.MOVING_OPS and node.op_type != "Cast":
+            return
         for value, array in zip(node.outputs, outputs, strict=True):
-            moves = node.op_type in walk.MOVING_OPS - {"Cast"}
-            if not moves and statistics.is_float_array(array):
+            if statistics.is_float_array(array):
                 seen, stored_as = statistics.value_range(array), format_of(value)
                 room = stored_as.largest / seen.peak if stored_as and seen.peak else math.inf
                 least = min(least, 0 if seen.infinite else room)

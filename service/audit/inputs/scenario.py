@@ -1,11 +1,13 @@
 """Values for a model's inputs, and where they came from."""
 
 import hashlib
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
+from halfcheck.gpu.interpreter.cores import sharing_cores
 from halfcheck.gpu.interpreter.steps import with_series
 
 Source = Literal["given", "generated", "variant", "searched"]
@@ -23,6 +25,10 @@ class Scenario:
     @property
     def is_derived(self) -> bool:
         return self.source in ("variant", "searched")
+
+    def cores(self) -> AbstractContextManager[None]:
+        """Variants run side by side. Threads can move a last digit, so all runs of one have as many."""
+        return sharing_cores(self.source == "variant")
 
     @property
     def digest(self) -> str:

@@ -44,13 +44,14 @@ class LoadedModel:
     """Why ONNX Runtime refuses the file as it is. All of it is mended in `model`."""
 
 
-def load_model(path: str | PathLike[str], pick: str | None = None) -> LoadedModel:
+def load_model(path: str | PathLike[str], pick: str | None = None, *, streamed: bool = False) -> LoadedModel:
     """Read an .onnx file, or a model in a folder or a zip archive: the one that `pick` names, if several.
 
     The model comes back prepared. Local functions are inlined, nodes are sorted and Constant nodes are
     initializers. Node names and value names are unique over all subgraphs, and are the user's own
     wherever possible. Values have their type, and their shape as far as inference gives it. An
     initializer that is also an input is a default and not a constant, except under IR version 3.
+    A `streamed` model holds no large weights, and needs its file for as long as it is used.
     """
     with model_file(Path(path), pick) as file, _without_garbage_collection():
         proto = _parse(file)
@@ -59,7 +60,7 @@ def load_model(path: str | PathLike[str], pick: str | None = None) -> LoadedMode
             node_count = inline_functions(proto)
             declared_opset = max((e.version for e in proto.opset_import if not e.domain), default=0)
             notes = check_opsets(proto)
-            weights = Weights(file)
+            weights = Weights(file, streamed=streamed)
             weights.embed_sparse(proto)
             mistyped = mend_ports(proto)
             notes += prepare(proto)

@@ -3,6 +3,8 @@
 import math
 import mmap
 from collections.abc import Iterator
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +26,10 @@ _MAX_MAPPED_FILES = 128
 class Weights:
     """The only reader of external data: no tensor leaves here with a path in it."""
 
-    def __init__(self, model_file: Path) -> None:
+    def __init__(self, model_file: Path, *, streamed: bool = False) -> None:
+        """With `streamed`, a large weight is not held, but read again for each use."""
         self._model_file = model_file
+        self._streamed = streamed
         self._maps: dict[Path, mmap.mmap] = {}
         self._files: dict[str, Path] = {OWN_FILE: model_file}
         self._locations: dict[Path, str] = {}
@@ -67,12 +71,18 @@ class Weights:
                 return ir.StringTensor(list(proto.string_data), shape=ir.Shape(shape), name=proto.name)
             if not _is_external(proto):
                 return ir.Tensor(onnx.numpy_helper.to_array(proto), dtype, name=proto.name)
-            data = self._read(proto)
-            if dtype.bitwidth < 8:
-                return ir.PackedTensor(data, dtype, shape=shape, name=proto.name)
-            return ir.Tensor(data.view(dtype.numpy()).reshape(shape), dtype, name=proto.name)
+            if self._streamed:
+                read = partial(self._external_tensor, deepcopy(proto))
+                return ir.LazyTensor(read, dtype, ir.Shape(shape), name=proto.name)
+            return self._external_tensor(proto)
         except ValueError:
             raise _damaged(proto) from None
+
+    def _external_tensor(self, proto: onnx.TensorProto) -> ir.TensorProtocol:
+        data, dtype, shape = self._read(proto), ir.DataType(proto.data_type), tuple(proto.dims)
+        if dtype.bitwidth < 8:
+            return ir.PackedTensor(data, dtype, shape=shape, name=proto.name)
+        return ir.Tensor(data.view(dtype.numpy()).reshape(shape), dtype, name=proto.name)
 
     def _read(self, proto: onnx.TensorProto) -> NDArray[np.uint8]:
         entries = {entry.key: entry.value for entry in proto.external_data}

@@ -61,7 +61,8 @@ def _observe(problem: Problem, model: ir.Model, expectations: Sequence[Expectati
     program = problem.orders.converter.program(model).unrounded()
 
     def run(expectation: Expectation) -> tuple[Ranges, float]:
-        outputs, ranges = observe_ranges(program, expectation.scenario.feeds)
+        with expectation.scenario.cores():
+            outputs, ranges = observe_ranges(program, expectation.scenario.feeds)
         return ranges, expectation.compare_outputs(outputs, detailed=False).tolerance_used
 
     results = side_by_side(run, expectations)

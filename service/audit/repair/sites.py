@@ -60,6 +60,7 @@ class _Trial:
         self.error: Gain | None = None
         self.trips = 0
         self._feeds: dict[str, Any] = {}
+        self._judge = metrics.Judge(converter.half)
         self._versions = [
             converter.convert(version).program for version in (proposal.before(), proposal.after())
         ]
@@ -71,13 +72,14 @@ class _Trial:
             return
         if self.trips < _MOST_TRIPS:
             self.trips += 1
-            before, after = (self._error(version, outputs[0]) for version in self._versions)
+            yardstick = metrics.Yardstick(self._judge, {"": outputs[0]})
+            before, after = (self._error(version, outputs[0], yardstick) for version in self._versions)
             earlier = self.error or Gain(0.0, 0.0)
             self.error = Gain(max(before, earlier.before), max(after, earlier.after))
         # Values from outside a loop are read again on each trip, so nothing needs to be held.
         self._feeds = {}
 
-    def _error(self, version: Program, expected: Any) -> float:
+    def _error(self, version: Program, expected: Any, yardstick: metrics.Yardstick) -> float:
         outputs = version.attempt(self._feeds)
         if isinstance(outputs, Exception):
             return math.inf
@@ -85,6 +87,7 @@ class _Trial:
         if expected.dtype.kind == "f" and not self.proposal.rule.exact and result.shape == expected.shape:
             # Any finite value far enough below the scores masks as well as a huge one does.
             masked = (expected < -version.half.largest) & (result < MASKED_BELOW) & np.isfinite(result)
-            expected, result = np.where(masked, 0, expected), np.where(masked, 0, result)
-        (figures,) = metrics.Judge(version.half).assess({"": expected}, {"": result})
+            yardstick = metrics.Yardstick(self._judge, {"": np.where(masked, 0, expected)})
+            result = np.where(masked, 0, result)
+        (figures,) = yardstick.assess({"": result}, detailed=False)
         return metrics.row_adjusted(figures.relative_l2, figures.worst_row)

@@ -104,7 +104,7 @@ def _simulate_file(
     if path is None:
         return [], compare_all(converted.program, expectations)
     try:
-        model = load_model(path).model
+        model = load_model(path, streamed=True).model
     except HalfcheckError as refusal:
         return [Check(name="reloads", passed=False, detail=str(refusal))], compare_all(
             converted.program, expectations
