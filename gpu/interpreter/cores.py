@@ -2,20 +2,17 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Execute = Callable[[Any, Sequence[Any]], Result]
 
 # Each run holds its own activations, and its MatMuls use several cores already.
 _MOST_AT_ONCE = 4
-# A node that reads so many values takes longer than waking another thread does.
-_WORTH_YIELDING_FROM_VALUES = 2**16
 
 kernel_threads = ContextVar("kernel_threads", default=0)
 """For a large kernel. 0 means one per core."""
@@ -62,25 +59,11 @@ def any_side_by_side(predicate: Callable[[Item], bool], items: Iterable[Item]) -
 
 
 @contextmanager
-def taking_turns(execute: Execute[Result]) -> Iterator[Execute[Result]]:
-    """For a walk beside others: it lets them go on only while one of its nodes has real work.
+def own_turn() -> Iterator["threading.RLock | None"]:
+    """For a walk beside others: a lock to release while one of its nodes has real work. None if it is alone.
 
     Threads that swap the interpreter's lock at every small node take longer than one thread would.
     """
     turn = getattr(_worker, "turn", None)
-    if turn is None:
-        yield execute
-        return
-
-    def yielding(kernel: Any, inputs: Sequence[Any]) -> Result:
-        for sides in inputs:
-            if sides and getattr(sides[0], "size", 0) >= _WORTH_YIELDING_FROM_VALUES:
-                turn.release()
-                try:
-                    return execute(kernel, inputs)
-                finally:
-                    turn.acquire()
-        return execute(kernel, inputs)
-
-    with turn:
-        yield yielding
+    with turn or nullcontext():
+        yield turn

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from halfcheck.gpu.formats import Array
 from halfcheck.gpu.graphs import subgraphs
+from halfcheck.gpu.interpreter.kept_weights import KeptWeights
 from halfcheck.gpu.interpreter.kernels import Kernel, RememberingKernel, SourceOf, as_stored
 
 _INDEX_TYPES = frozenset({ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL})
@@ -21,16 +22,24 @@ class Step:
     outputs: tuple[ir.Value, ...]
     loads: list[tuple[int, ir.Value]]
     """The inputs that are constants, by position, apart from the schedule's `indices`."""
+    loaded_values: int
     last_uses: list[ir.Value]
 
 
 class Schedule:
     """The model must not change afterwards."""
 
-    def __init__(self, model: ir.Model, seed: int = 0, source_of: SourceOf = as_stored) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        seed: int = 0,
+        source_of: SourceOf = as_stored,
+        kept_weights: KeptWeights | None = None,
+    ) -> None:
         self.model = model
         self.seed = seed
         self.source_of = source_of
+        self.kept_weights = kept_weights or KeptWeights()
         self.steps: dict[ir.Graph, list[Step]] = {}
         self.indices: dict[ir.Value, Array] = {}
         """The constants that no format rounds: shapes, axes and the like."""
@@ -55,7 +64,8 @@ class Schedule:
         for node in graph:
             inputs, outputs, bodies = tuple(node.inputs), tuple(node.outputs), subgraphs(node)
             loads = [(i, v) for i, v in enumerate(inputs) if v is not None and self._needs_loading(v)]
-            step = Step(node, None if bodies else self._kernel(node), inputs, outputs, loads, [])
+            size = sum(v.const_value.size for _, v in loads if v.const_value) if loads else 0
+            step = Step(node, None if bodies else self._kernel(node), inputs, outputs, loads, size, [])
             steps.append(step)
             for body in bodies:
                 last_step.update(dict.fromkeys(self._plan(body), step))

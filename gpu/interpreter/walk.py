@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from halfcheck.gpu.formats import carried
 from halfcheck.gpu.interpreter.checkpoints import Checkpoints, Live
-from halfcheck.gpu.interpreter.cores import taking_turns
+from halfcheck.gpu.interpreter.cores import own_turn
 from halfcheck.gpu.interpreter.kernels import Kernel
 from halfcheck.gpu.interpreter.recording import recorded
 from halfcheck.gpu.interpreter.schedule import Schedule, Step
@@ -23,6 +23,8 @@ from halfcheck.gpu.runtime import RunError
 Sides = tuple[Any, ...]
 
 _KEEP_CONSTANTS_UP_TO_BYTES = 2**30
+# A node that reads so many takes longer than waking another thread does.
+_REAL_WORK_FROM_VALUES = 2**17
 
 
 class Machine(Protocol):
@@ -90,6 +92,13 @@ class _KeepingConstants:
         return loaded
 
 
+def _has_real_work(step: Step, inputs: Sequence[Sides | None]) -> bool:
+    for sides in inputs:
+        if sides and getattr(sides[0], "size", 0) >= _REAL_WORK_FROM_VALUES:
+            return True
+    return step.loaded_values >= _REAL_WORK_FROM_VALUES
+
+
 def _each_side(function: Callable[..., Any], *values: Sides) -> Sides:
     return tuple(function(*side) for side in zip(*values, strict=True))
 
@@ -117,16 +126,26 @@ class _Walk:
 
     @np.errstate(all="ignore")
     def execute(self, steps: Sequence[Step]) -> None:
-        values, load = self.values, self._machine.load
-        with taking_turns(self._machine.execute) as execute:
+        values = self.values
+        with own_turn() as turn:
             for step in steps:
                 inputs = list(map(values.get, step.inputs))
-                for position, constant in step.loads:
-                    inputs[position] = inputs[position] or load(constant, step.node)
-                outputs = execute(step.kernel, inputs) if step.kernel else self._control(step.node, inputs)
+                if turn and _has_real_work(step, inputs):
+                    turn.release()
+                    try:
+                        outputs = self._perform(step, inputs)
+                    finally:
+                        turn.acquire()
+                else:
+                    outputs = self._perform(step, inputs)
                 values.update(zip(step.outputs, outputs, strict=False))
                 for value in step.last_uses:
                     values.pop(value, None)
+
+    def _perform(self, step: Step, inputs: list[Sides | None]) -> Sequence[Sides]:
+        for position, constant in step.loads:
+            inputs[position] = inputs[position] or self._machine.load(constant, step.node)
+        return self._machine.execute(step.kernel, inputs) if step.kernel else self._control(step.node, inputs)
 
     def _read(self, value: ir.Value, reader: ir.Node | None) -> Sides:
         return self.values.get(value) or self._machine.load(value, reader)

@@ -10,12 +10,16 @@ import onnx_ir as ir
 
 from halfcheck.gpu.formats import Format
 from halfcheck.gpu.interpreter import schemas
+from halfcheck.gpu.interpreter.kept_weights import KeptWeights
 from halfcheck.gpu.interpreter.schedule import Schedule
 from halfcheck.gpu.interpreter.steps import stepped_like
 from halfcheck.gpu.simulation.program import Program
 from halfcheck.rewrites.convert import HalfSlots, RuntimeSlots, to_half
 from halfcheck.rewrites.retype import FLOAT, HALF_TYPES, source_of
-from halfcheck.rewrites.structure.walk import all_nodes
+from halfcheck.rewrites.structure.walk import all_graphs, all_nodes
+
+# Each weight once in float32, and some again that are transposed or rescaled.
+_KEPT_BYTES_PER_VALUE, _MOST_KEPT_BYTES = 6, 2**30
 
 
 @dataclass(frozen=True)
@@ -25,18 +29,22 @@ class Converter:
     port_types: Mapping[str, ir.DataType]
     """Inputs and outputs that it does not name stay in fp32."""
     runtime_slots: RuntimeSlots
+    kept_weights: KeptWeights
 
     @classmethod
     def for_upload(cls, upload: ir.Model, half: Format, seed: int) -> Self:
         ports = (*upload.graph.inputs, *upload.graph.outputs)
-        return cls(half, seed, {v.name: v.dtype for v in ports if v.name and v.dtype}, _runtime_slots(upload))
+        weights = (v.const_value for graph in all_graphs(upload.graph) for v in graph.initializers.values())
+        room = min(_KEPT_BYTES_PER_VALUE * sum(weight.size for weight in weights if weight), _MOST_KEPT_BYTES)
+        types = {v.name: v.dtype for v in ports if v.name and v.dtype}
+        return cls(half, seed, types, _runtime_slots(upload), KeptWeights(room))
 
     def with_fp32_ports(self) -> Self:
         return replace(self, port_types={})
 
     def program(self, model: ir.Model) -> Program:
         """Of a graph as it is typed."""
-        return Program(Schedule(model, self.seed, source_of), self.half)
+        return Program(Schedule(model, self.seed, source_of, self.kept_weights), self.half)
 
     def convert(self, source: ir.Model, keep_fp32: Iterable[str] = ()) -> "Converted":
         kept = frozenset(keep_fp32)

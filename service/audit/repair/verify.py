@@ -63,7 +63,7 @@ def verify(
     is_original = converted is original.converted
     size = sum(file.stat().st_size for file in files.parts(path)) if path else weight_bytes(converted.model)
     # ONNX Runtime takes as long to load the file as the simulation does, and needs no Python for it.
-    with ThreadPoolExecutor(1) as beside:
+    with converted.converter.kept_weights.given_up(), ThreadPoolExecutor(1) as beside:
         known = trial.runtime if is_original else None
         loading = beside.submit(lambda: _load_checks(path, converted, diagnosis, known) if path else [])
         if size > _SIDE_BY_SIDE_UP_TO_BYTES:
