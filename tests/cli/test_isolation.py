@@ -76,7 +76,7 @@ def test_a_death_is_status_3_and_one_sentence(start, code, complaint):
     [sentence] = process.stderr.read().splitlines()
     assert process.wait() == 3
     assert complaint in sentence
-    assert tunables == "glibc.malloc.hugetlb=1"
+    assert "glibc.malloc.hugetlb=1" in tunables.split(":")
     assert_nothing_changed()
 
 

@@ -8,11 +8,13 @@ import zipfile
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from halfcheck.service.audit import CannotRunError
 from halfcheck.service.audit.models import limits
 from halfcheck.service.audit.models.load import load_model, model_files
+from tests.support import parse
 
 
 def loaded_weight(path):
@@ -236,3 +238,13 @@ def test_the_limits_import_without_onnx():
 def test_a_name_that_is_not_utf8_is_refused(dense, tmp_path, refusal):
     damaged = dense.SerializeToString().replace(b"fc", b"f\xff", 1)
     assert "is not UTF-8" in refusal(load_model, put(tmp_path / "model.onnx", damaged))
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_streamed_model_has_the_same_weights(tmp_path, external):
+    weight = np.random.default_rng(0).standard_normal((600, 512), np.float32)
+    model = parse("g (float[N,600] x) => (float[N,512] y) { y = MatMul(x, w) }", w=weight)
+    ir.save(model, tmp_path / "model.onnx", external_data="weights" if external else None)
+    streamed = load_model(tmp_path / "model.onnx", streamed=True).model.graph.initializers["w"].const_value
+    for _ in range(2):
+        np.testing.assert_array_equal(streamed.numpy(), weight)
