@@ -103,7 +103,7 @@ def by_loss_debug(candidate: Path, sample: Path, tolerance: float, scratch: Path
             return min(decibels.get(name, np.inf) for name in names)
 
         order = sorted(regions, key=worst)
-        restored = order[: Trials(matching, regions).shortest(order, limits)]
+        restored = order[: Trials(matching, regions, lambda: True).shortest(order, limits)]
         matmuls = len(quantised_matmuls(region.lead for region in restored))
         yield f"qdq_loss_debug, {metric}: {len(restored)} regions, {matmuls} MatMuls; {seconds:.0f} s"
 

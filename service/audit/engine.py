@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from halfcheck.gpu.formats import FORMATS
 from halfcheck.gpu.runtime import RunError
+from halfcheck.service.audit.budget import Budget
 from halfcheck.service.audit.compare.metrics import Judge
 from halfcheck.service.audit.devices.runs import require_named_devices
 from halfcheck.service.audit.devices.selection import Targets, open_targets
@@ -70,10 +72,12 @@ def _run_stages(
         diagnosed(early_diagnosis(diagnosis, trial))
     progress("Stressing with variants", 0.3)
     diagnosis = stress(diagnosis, options, holds=trial.holds)
-    divergence = find_divergence(diagnosis, options, progress)
+    budget = Budget(options.budget, progress)
+    divergence = find_divergence(diagnosis, options, progress, budget)
 
     progress("Planning the repair", 0.45)
-    fix = restoring(Repair(diagnosis, trial, orders, targets, options, progress), divergence)
+    fix = restoring(Repair(diagnosis, trial, orders, targets, options, progress, budget), divergence)
+    fix = replace(fix, notes=(*fix.notes, *budget.notes))
     require_named_devices(options.devices, [*trial.on_devices, *fix.verification.on_devices])
 
     progress("Writing the report", 0.92)

@@ -185,7 +185,7 @@ def _rounding_faults(
 def _examine(
     original: Original, samples: Iterable[Scenario], judge: metrics.Judge, total: Examination
 ) -> Examination:
-    """Adds the samples to `total`. Only the running totals outlive a sample, so memory stays flat."""
+    """Adds the samples to `total`. Only its outputs and the running totals outlive a sample."""
     for sample in samples:
         paired = _run_sample(original, sample)
         expectation = _expect(original, sample, paired.unrounded, judge)

@@ -1,8 +1,7 @@
 """Buys accuracy: takes the remedies with the most gain for their cost, then drops the needless ones."""
 
 import math
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -13,6 +12,7 @@ from halfcheck.gpu.interpreter.cores import any_side_by_side, side_by_side
 from halfcheck.gpu.simulation.program import Program
 from halfcheck.rewrites.provenance import origin
 from halfcheck.service.audit import thresholds
+from halfcheck.service.audit.budget import Budget
 from halfcheck.service.audit.compare.comparison import Expectation
 from halfcheck.service.audit.diagnose.sources import error_sources
 from halfcheck.service.audit.repair.build import Candidate, build
@@ -24,19 +24,6 @@ from halfcheck.service.audit.repair.problem import Problem
 from halfcheck.service.audit.repair.shares import half_flop_share
 
 _Run = tuple[Program, Expectation]
-
-
-@dataclass(frozen=True)
-class Budget:
-    deadline: float
-    """On the monotonic clock."""
-    report: Callable[[float], None]
-    """Told the seconds that are left, as the search goes on."""
-
-    def is_spent(self) -> bool:
-        left = self.deadline - time.monotonic()
-        self.report(max(left, 0))
-        return left <= 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +103,7 @@ class Shopping:
         offers: list[Offer] = []
         for _ in range(thresholds.ACCURACY_ROUNDS):
             latest = tried[-1]
-            if latest.shortfall <= 1 or self.budget.is_spent():
+            if latest.shortfall <= 1 or not self.budget.allows_more():
                 break
             offers = offers or self._offers(latest)
             if not (bought := _best_buys(offers, latest)):
@@ -141,7 +128,7 @@ class Shopping:
         limit, total = max(point.shortfall, 1), self.costs.of_model(point.candidate.converted.model)
         dear = [offer for offer in point.offers if offer.cost > thresholds.NEGLIGIBLE_COST * total]
         for offer in sorted(dear, key=lambda offer: offer.gain / offer.cost)[: thresholds.PRUNING_TRIES]:
-            if self.budget.is_spent():
+            if not self.budget.allows_more():
                 break
             rest = [each for each in point.offers if each is not offer]
             candidate, (program, expectation) = self.candidate(rest), point.worst

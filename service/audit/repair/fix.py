@@ -1,23 +1,21 @@
 """From a diagnosis to a verified file."""
 
-import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import onnx_ir as ir
 
 from halfcheck.rewrites.bounds import Analysis
 from halfcheck.rewrites.provenance import origin
 from halfcheck.rewrites.structure.walk import all_nodes
+from halfcheck.service.audit.budget import Budget
 from halfcheck.service.audit.devices.selection import Targets
 from halfcheck.service.audit.devices.trial import Trial
 from halfcheck.service.audit.diagnose.examine import Diagnosis, Examination, with_breaking_input
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.options import AuditOptions, Progress, named_rules
 from halfcheck.service.audit.repair import files
-from halfcheck.service.audit.repair.accuracy import Budget
 from halfcheck.service.audit.repair.build import Candidate, build
 from halfcheck.service.audit.repair.cost import Costs
 from halfcheck.service.audit.repair.plan import Risk
@@ -52,20 +50,19 @@ class Repair:
     targets: Targets
     options: AuditOptions
     progress: Progress
+    budget: Budget
 
     def run(self) -> Fix:
         rewrites = self.options.rewrites
         if rewrites != "auto":
             return self.deliver(self._with_rules([] if rewrites == "none" else rewrites))
+        self.budget.begin("Searching for a more accurate repair", (0.6, 0.8))
         fix = self._planned(self.diagnosis.planning)
         if fix.held_out and not fix.verification.passed and fix.found.holds:
             note = "A plan that left some samples out did not hold, so the final plan used them all."
             fix = replace(self._planned(self.diagnosis.samples), notes=(note,))
         if self.trial.holds and not fix.verification.passed:
             fix = replace(self.deliver(self._with_rules([])), notes=fix.notes)
-        if time.monotonic() > self._budget.deadline:
-            note = f"The search used up its {self.options.budget} s, so its best repair until then was kept."
-            fix = replace(fix, notes=(*fix.notes, note))
         return fix
 
     def deliver(
@@ -94,18 +91,6 @@ class Repair:
         proof = self._proof(found) if verification.passed else None
         return Fix(replace(found, proof=proof), verification, bool(output and wanted), diagnosis, held_out)
 
-    @cached_property
-    def _budget(self) -> Budget:
-        total = self.options.budget
-
-        def report(left: float) -> None:
-            self.progress(
-                f"Searching for a more accurate repair, for at most {left:.0f} s more",
-                0.8 - 0.2 * left / total,
-            )
-
-        return Budget(time.monotonic() + total, report)
-
     def _proof(self, found: Found) -> Analysis:
         converted, diagnosis = found.candidate.converted, self.diagnosis
         known = diagnosis.proof if converted is diagnosis.original.converted else None
@@ -125,7 +110,7 @@ class Repair:
 
     def _planned(self, seen: Examination) -> Fix:
         diagnosis, costs = self.diagnosis, costs_of(self.diagnosis)
-        found = search(self._problem(diagnosis, seen), self.targets.required, costs, self._budget)
+        found = search(self._problem(diagnosis, seen), self.targets.required, costs, self.budget)
         converted = found.candidate.converted
         if found.holds:
             found = replace(found, proof=self._proof(found))
@@ -135,13 +120,9 @@ class Repair:
             and found.proof.gaps
             and not (converted is diagnosis.original.converted and diagnosis.proof)
         )
-        if (
-            is_open
-            and not self._budget.is_spent()
-            and (broken := with_breaking_input(diagnosis, converted.program))
-        ):
+        if is_open and (broken := with_breaking_input(diagnosis, converted.program)):
             diagnosis = broken
-            again = search(self._problem(diagnosis, seen), self.targets.required, costs, self._budget)
+            again = search(self._problem(diagnosis, seen), self.targets.required, costs, self.budget)
             found = again if again.holds else found
         return self.deliver(found, diagnosis.samples.scenarios[len(seen.expectations) :], diagnosis)
 

@@ -12,13 +12,14 @@ from halfcheck.rewrites.rule import Purpose, Rule
 from halfcheck.rewrites.structure import walk
 from halfcheck.rewrites.structure.state import carried_state
 from halfcheck.service.audit import thresholds
+from halfcheck.service.audit.budget import Budget
 from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.compare.comparison import compare_all
 from halfcheck.service.audit.devices.faults import device_faults
 from halfcheck.service.audit.devices.runs import fallbacks
 from halfcheck.service.audit.devices.target import Target
 from halfcheck.service.audit.diagnose.fed_back import still_rising
-from halfcheck.service.audit.repair.accuracy import Budget, Point, Shopping
+from halfcheck.service.audit.repair.accuracy import Point, Shopping
 from halfcheck.service.audit.repair.build import Candidate, build
 from halfcheck.service.audit.repair.cost import Costs
 from halfcheck.service.audit.repair.drafting import choose_rules

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from halfcheck.rewrites.opset import OpsetError, with_opset
 from halfcheck.service.audit import thresholds
+from halfcheck.service.audit.budget import Budget
 from halfcheck.service.audit.compare import metrics
 from halfcheck.service.audit.compare.comparison import Expectation
 from halfcheck.service.audit.compare.lockstep import OwnErrors
@@ -51,7 +52,9 @@ class Divergence:
     """Ever more regions restored, and the error that is left."""
 
 
-def find_divergence(diagnosis: Diagnosis, settings: AuditSettings, progress: Progress) -> Divergence | None:
+def find_divergence(
+    diagnosis: Diagnosis, settings: AuditSettings, progress: Progress, budget: Budget
+) -> Divergence | None:
     """None without a reference."""
     original = diagnosis.original
     if original.truth is None:
@@ -68,8 +71,9 @@ def find_divergence(diagnosis: Diagnosis, settings: AuditSettings, progress: Pro
     regions = regions_of(matching)
     if not shown:
         return Divergence(matching, regions, list(_harmless_damage(regions, own, first)))
+    budget.begin("Searching for the fewest regions to restore", (0.38, 0.45))
     trials, found, seen = (
-        Trials(matching, regions, settings.budget),
+        Trials(matching, regions, budget.allows_more),
         dict[Region, Departure](),
         list[Expectation](),
     )

@@ -1,9 +1,8 @@
 """Runs the candidate with some regions taken from the reference, to find the fewest that it needs."""
 
 import math
-import time
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.compare.comparison import Comparison, Expectation
@@ -18,9 +17,11 @@ Limits = Mapping[Expectation, float]
 class Trials:
     """Each mixture runs once on a scenario, with nothing rounded to half precision."""
 
-    def __init__(self, matching: Matching, regions: Sequence[Region], seconds: float = math.inf) -> None:
-        """After `seconds`, the ranking is not refined and no region is put back."""
-        self._deadline = time.monotonic() + seconds
+    def __init__(
+        self, matching: Matching, regions: Sequence[Region], allows_more: Callable[[], bool]
+    ) -> None:
+        """Once `allows_more` says no, the ranking is not refined and no region is put back."""
+        self._allows_more = allows_more
         self._matching = matching
         self._regions = frozenset(regions)
         self._known: dict[tuple[frozenset[Region], Expectation], Comparison] = {}
@@ -44,9 +45,9 @@ class Trials:
             return rank([regions], lambda some: self.alone(some, expectation).tolerance_used)
 
         most_runs, found = len(self._known) + thresholds.REGION_RANKING_RUNS, ranked(suspects)
-        while len(self._known) < most_runs and time.monotonic() < self._deadline:
+        while len(self._known) < most_runs:
             wide = next((i for i, stretch in enumerate(found) if len(stretch.items) > 1), len(found))
-            if math.hypot(*(stretch.error for stretch in found[wide:])) <= 1:
+            if math.hypot(*(stretch.error for stretch in found[wide:])) <= 1 or not self._allows_more():
                 break
             found[wide : wide + 1] = ranked(found[wide].items)
             found.sort(key=lambda stretch: -stretch.error)
@@ -65,7 +66,7 @@ class Trials:
         # The last was needed to get there, and so is any that fails by itself.
         blocks = [[region for region in needed[:-1] if not self._failed_alone(region, limits)]]
         for _ in range(thresholds.PRUNING_RUNS):
-            if not blocks or not (block := blocks.pop()) or time.monotonic() > self._deadline:
+            if not blocks or not (block := blocks.pop()) or not self._allows_more():
                 break
             rest = [region for region in needed if region not in block]
             if not self._failing(rest, limits):

@@ -1,0 +1,82 @@
+"""A spent budget ends the search for a better repair, says so, and skips no check."""
+
+from itertools import count
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from halfcheck.service.audit import AuditOptions, audit, budget
+from halfcheck.service.audit.repair import fix
+from tests.audit.repair.test_planner import deep_model
+from tests.candidates import WIDTH, Bench, changed, error_between, in_fp16, mlp
+from tests.faults import CASES, normal
+from tests.support import parse
+
+NOTE = "The search used up its 300 s, so its best repair until then was kept."
+NOISY = {"tolerance": 3e-3, "predict": ["webgpu"]}
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Sets the seconds that pass between two looks at it."""
+
+    def advancing(step):
+        monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=count(1, step).__next__))
+
+    return advancing
+
+
+def test_a_search_that_is_cut_short_says_so(run_audit, clock):
+    whole = run_audit(deep_model(), {"h0": normal(64, 16)}, **NOISY)
+    assert whole.verdict == "repaired" and NOTE not in whole.notes
+    clock(1000)
+    cut = run_audit(deep_model(), {"h0": normal(64, 16)}, **NOISY)
+    assert cut.verdict == "unsafe" and NOTE in cut.notes
+
+
+def test_the_best_repair_so_far_is_kept(run_audit, clock):
+    clock(1000)
+    # It holds from the start, but without the margin that a plan aims for.
+    report = run_audit(deep_model(), {"h0": normal(64, 16)}, tolerance=8e-3, predict=["webgpu"])
+    assert report.fixed.verified and NOTE in report.notes and not report.fixed.fp32_nodes
+
+
+def test_a_slow_audit_with_nothing_left_to_try_has_no_such_note(run_audit, clock):
+    clock(1000)
+    case = CASES["healthy_layers"]
+    assert NOTE not in run_audit(case.model(), case.feeds).notes
+
+
+def test_an_unproved_repair_is_still_searched_for_a_breaking_input(run_audit, clock, monkeypatch):
+    searched = []
+    monkeypatch.setattr(fix, "with_breaking_input", lambda diagnosis, program: searched.append(program))
+    clock(1000)
+    model = parse(
+        "g (float[8, 8] x) => (float[8, 8] y) { s = Mul(x, x) r = Sqrt(s) t = Tan(r) y = MatMul(t, w) }",
+        w=normal(8, 8),
+    )
+    report = run_audit(model, {"x": np.full((8, 8), 300, np.float32)})
+    assert report.fixed.verified and not report.fixed.proof.holds and searched
+
+
+def test_progress_counts_down_and_never_goes_back(run_audit, clock, tmp_path):
+    run_audit(deep_model(), {"h0": normal(64, 16)}, rewrites="none")
+    clock(10)
+    steps = []
+    options = AuditOptions(inputs=[tmp_path / "sample0.npz"], devices=["none"], budget=100, **NOISY)
+    audit(tmp_path / "model.onnx", options, progress=lambda *step: steps.append(step))
+    searching = [stage for stage, _ in steps if stage.startswith("Searching")]
+    assert [stage.split("at most ")[1] for stage in searching[:2]] == ["90 s more", "80 s more"]
+    assert steps == sorted(steps, key=lambda step: step[1])
+
+
+def test_regions_are_still_restored_until_the_model_holds(clock, tmp_path):
+    candidate, x = in_fp16(mlp()), normal(16, WIDTH, seed=50)
+    for weight in ("w0", "w1", "w2"):
+        candidate = changed(candidate, weight, lambda w: w * 1.02)
+    clock(1000)
+    bench = Bench(tmp_path)
+    report = bench.audit(candidate, mlp(), x)
+    assert report.verdict == "repaired" and NOTE in report.notes
+    assert error_between(bench.fixed(), mlp(), x) < 0.01
