@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.autocast import autocast_command
 from benchmarks.models import NAMES
-from benchmarks.processes import audit_command, floor_command, measure
+from benchmarks.processes import Cost, audit_command, floor_command, measure
 
 _BOUNDS = """
 import sys, time, numpy
@@ -32,36 +32,44 @@ _COLUMNS = (
     *("Model", "Floor", "Audit", "Time / floor", "Memory / floor", "First verdict / floor"),
     *("No repair / floor", "Bounds / floor", "One core / two", "AutoCast", "AutoCast / audit"),
 )
-_REPEAT_UNDER_S, _ONE_CORE_UNDER_S = 10, 30
+_REPEAT_UNDER_S, _AUTOCAST_LIMIT_S = 10, 300
+
+
+def _steady(command: list[str | Path], allowed: tuple[int, ...] = (0,)) -> Cost:
+    """The fastest of three where a run is short, and so noisy."""
+    first = measure(command, allowed=allowed)
+    if first.seconds >= _REPEAT_UNDER_S:
+        return first
+    return min(first, measure(command, 2, allowed), key=lambda cost: cost.seconds)
+
+
+def _autocast_cells(environment: Path, folder: Path, audit: Cost) -> list[str]:
+    output = folder / "autocast.onnx"
+    output.unlink(missing_ok=True)
+    command = autocast_command(environment, folder / "model.onnx", folder / "plan.npz", output)
+    cost = measure(["timeout", str(_AUTOCAST_LIMIT_S), *command], allowed=range(-64, 256))
+    ratio = f"{cost.seconds / audit.seconds:.1f}x"
+    if cost.seconds >= _AUTOCAST_LIMIT_S:
+        return [f"stopped at {_AUTOCAST_LIMIT_S} s", f"over {ratio}"]
+    if not output.exists():
+        return [f"failed after {cost.seconds:.0f} s", ""]
+    return [f"{cost.seconds:.0f} s, {cost.megabytes:,.0f} MB", ratio]
 
 
 def row(folder: Path, autocast: Path | None, scratch: Path) -> list[str]:
     model, sample = folder / "model.onnx", folder / "plan.npz"
     command = audit_command(model, [sample], scratch / "fixed.onnx")
-    floor, audit = measure(floor_command(model, sample), repeats=3), measure(command)
-    if audit.seconds < _REPEAT_UNDER_S:
-        audit = min(audit, measure(command), key=lambda cost: cost.seconds)
+    floor, audit = measure(floor_command(model, sample), repeats=3), _steady(command)
     plain = audit_command(model, [sample], scratch / "plain.onnx")
-    unrepaired = measure([*plain, "--rewrites", "none"], allowed=(0, 1))
+    unrepaired = _steady([*plain, "--rewrites", "none"], allowed=(0, 1))
     bounds = float(subprocess.check_output([sys.executable, "-c", _BOUNDS, model, sample]))
     cells = [folder.name, *(f"{cost.seconds:.1f} s, {cost.megabytes:,.0f} MB" for cost in (floor, audit))]
     cells += [f"{audit.seconds / floor.seconds:.1f}x", f"{audit.megabytes / floor.megabytes:.1f}x"]
     cells += [
         f"{time / floor.seconds:.1f}x" for time in (audit.first_line_seconds, unrepaired.seconds, bounds)
     ]
-    if audit.seconds < _ONE_CORE_UNDER_S:
-        one_core = measure(["taskset", "--cpu-list", "0", *command])
-        cells.append(f"{one_core.seconds / audit.seconds:.1f}x")
-    else:
-        cells.append("not run")
-    if autocast is None:
-        return [*cells, "not run", ""]
-    other = measure(autocast_command(autocast, model, sample, folder / "autocast.onnx"))
-    return [
-        *cells,
-        f"{other.seconds:.0f} s, {other.megabytes:,.0f} MB",
-        f"{other.seconds / audit.seconds:.1f}x",
-    ]
+    cells.append(f"{_steady(['taskset', '--cpu-list', '0', *command]).seconds / audit.seconds:.1f}x")
+    return cells + (_autocast_cells(autocast, folder, audit) if autocast else ["not run", ""])
 
 
 def main() -> None:
