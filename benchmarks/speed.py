@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from benchmarks.autocast import autocast_command
 from benchmarks.models import NAMES
 from benchmarks.processes import Cost, audit_command, floor_command, measure
@@ -47,12 +49,14 @@ def _autocast_cells(environment: Path, folder: Path, audit: Cost) -> list[str]:
     output = folder / "autocast.onnx"
     output.unlink(missing_ok=True)
     command = autocast_command(environment, folder / "model.onnx", folder / "plan.npz", output)
-    cost = measure(["timeout", str(_AUTOCAST_LIMIT_S), *command], allowed=range(-64, 256))
+    # It holds every tensor at once, and must fail before the machine does.
+    memory_limit = ["prlimit", f"--data={psutil.virtual_memory().total * 2 // 3}"]
+    cost = measure(["timeout", str(_AUTOCAST_LIMIT_S), *memory_limit, *command], allowed=range(-64, 256))
     ratio = f"{cost.seconds / audit.seconds:.1f}x"
     if cost.seconds >= _AUTOCAST_LIMIT_S:
         return [f"stopped at {_AUTOCAST_LIMIT_S} s", f"over {ratio}"]
     if not output.exists():
-        return [f"failed after {cost.seconds:.0f} s", ""]
+        return [f"failed after {cost.seconds:.0f} s, {cost.megabytes:,.0f} MB", ""]
     return [f"{cost.seconds:.0f} s, {cost.megabytes:,.0f} MB", ratio]
 
 
