@@ -1,5 +1,6 @@
 """Runs the original on the samples and on their variants, and gathers what it shows."""
 
+import gc
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -187,6 +188,9 @@ def _examine(
 ) -> Examination:
     """Adds the samples to `total`. Only its outputs and the running totals outlive a sample."""
     for sample in samples:
+        if total.expectations:
+            # The last sample's trial graphs are cycles, and an audit's own process seldom collects those.
+            gc.collect(generation=0)
         paired = _run_sample(original, sample)
         expectation = _expect(original, sample, paired.unrounded, judge)
         _require_numbers(original, expectation)
