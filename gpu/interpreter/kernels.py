@@ -33,7 +33,7 @@ _SPREADS_FROM = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Softmax", "Transpose", "LayerNormalization"), 2**20),
 }
 _REMEMBER_UP_TO_VALUES = 2**10
-_SPECIAL_OPS = stand_ins.RANDOM_OPS | {"Dropout", "LRN", "BatchNormalization", "Identity"}
+_SPECIAL_OPS = stand_ins.RANDOM_OPS | {"Dropout", "LRN", "BatchNormalization", "Identity", "STFT"}
 # ONNX Runtime expands these into subgraphs, which need the ranks of their inputs.
 _RANKED_OPS = frozenset({"LinearAttention"})
 _IR_VERSION = 10
@@ -82,6 +82,8 @@ class Kernel:
         node = self.node
         if node.op_type == "Identity" and not node.domain:
             return list(inputs)  # An empty optional, for which the shortcut gives None.
+        if node.op_type == "STFT" and any(size is not None and not size.all() for size in inputs[3:]):
+            raise ValueError("Its frame length is 0")  # ONNX Runtime would divide by it, and end the process.
         if stand_ins.is_random(node, inputs):
             generator = np.random.default_rng([self._seed, zlib.crc32((node.name or "").encode())])
             return stand_ins.draw(node, inputs, generator)

@@ -1,6 +1,6 @@
 """Float arithmetic whose end magnifies a small error: an index, a length, an angle or an exponential."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -36,7 +36,16 @@ _SIZE_INPUTS = {
     "TopK": (1,),
     "Resize": (2, 3),
     "Upsample": (1,),
+    "OneHot": (1,),
+    "CenterCropPad": (1,),
+    "AffineGrid": (1,),
+    "Col2Im": (1, 2),
+    "MaxUnpool": (2,),
+    "DFT": (1,),
+    "MelWeightMatrix": (0, 1),
+    **dict.fromkeys(("HannWindow", "HammingWindow", "BlackmanWindow"), (0,)),
 }
+_NEVER_LARGER = frozenset({"Reshape", "Slice", "TopK"})
 # From here on, an fp16 angle is off by more than 0.002 radians.
 LARGE_ANGLE = 4.0
 _SATURATING_OPS = frozenset({"Tanh", "Sigmoid", "Erf", "HardSigmoid"})
@@ -49,18 +58,37 @@ def makes_whole_numbers(node: ir.Node) -> bool:
     return node.op_type in _ROUNDING_OPS
 
 
-def sets_a_length(node: ir.Node) -> bool:
-    """Whether the node's value, and not just its shape, decides the shape of a later tensor."""
+def _uses_of_values(values: Sequence[ir.Value]) -> set[tuple[ir.Node, int]]:
+    """Where these values go, and not just their shapes, up to the next MatMul or Conv."""
 
-    def users(step: ir.Node) -> list[ir.Node]:
-        return [user for user in step.successors() if user.op_type not in SHAPE_OPS | HEAVY_OPS]
+    def carriers(outputs: Sequence[ir.Value]) -> list[ir.Node]:
+        users = (user for value in outputs for user in value.consumers())
+        return [user for user in users if user.op_type not in SHAPE_OPS | HEAVY_OPS]
 
-    return any(
-        position in _SIZE_INPUTS.get(user.op_type, ())
-        for step in reach([node], users)
-        for value in step.outputs
-        for user, position in value.uses()
+    later = (
+        value for step in reach(carriers(values), lambda n: carriers(n.outputs)) for value in step.outputs
     )
+    return {(user, position) for value in (*values, *later) for user, position in value.uses()}
+
+
+def sets_a_length(node: ir.Node) -> bool:
+    """Whether the node's value decides the shape of a later tensor."""
+    return any(at in _SIZE_INPUTS.get(user.op_type, ()) for user, at in _uses_of_values(node.outputs))
+
+
+def sets_the_work(value: ir.Value) -> bool:
+    """Whether a larger value can make a tensor larger or a loop longer."""
+    uses = _uses_of_values([value])
+
+    def grows(user: ir.Node, position: int) -> bool:
+        if user.op_type == "Range":
+            # An offset moves both ends.
+            return position == 1 and (user, 0) not in uses
+        if user.op_type == "Loop":
+            return position == 0
+        return user.op_type not in _NEVER_LARGER and position in _SIZE_INPUTS.get(user.op_type, ())
+
+    return any(grows(*use) for use in uses)
 
 
 def learned_lengths(model: ir.Model) -> list[ir.Node]:

@@ -319,3 +319,13 @@ def test_a_histogram_counts_the_few_values_that_overflow(run_audit):
     )
     assert square.histogram[16] == square.overflowed == 3
     assert min(square.histogram) == max(-30, math.floor(math.log2(square.smallest)))
+
+
+def test_a_frame_length_of_zero_is_refused_and_never_ends_the_process(run_audit):
+    graph = """g (float[1, 64, 1] x, int64 step, int64 frame_length) => (float[1, ?, ?, 2] y) {
+        [frames] y = STFT(x, step, , frame_length)
+    }"""
+    feeds = {"x": normal(1, 64, 1), "step": np.array(8), "frame_length": np.array(16)}
+    assert run_audit(parse(graph), feeds).verdict == "safe"
+    with pytest.raises(UnusableInputError, match=r"'frames' \(STFT\) cannot run: Its frame length is 0"):
+        run_audit(parse(graph), feeds | {"frame_length": np.array(0)})

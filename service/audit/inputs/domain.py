@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from halfcheck.gpu.interpreter.steps import with_series
 from halfcheck.rewrites.bounds import Domain, InputKind, InputRange, table_limits
-from halfcheck.rewrites.structure.chains import sets_a_length
+from halfcheck.rewrites.structure.chains import sets_a_length, sets_the_work
 from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.inputs.roles import Kind, Role, role_of
 from halfcheck.service.audit.inputs.scenario import Scenario
@@ -60,7 +60,7 @@ def domain_of(
         inputs[name] = _default_range(value, role, [a for s in samples for a in _arrays(s, value)])
         if name in ranges:
             inputs[name] = _given_range(value, inputs[name], ranges[name], samples)
-        if role.kind == Kind.SETTING and any(map(sets_a_length, value.consumers())):
+        if _is_a_size(value, role, inputs[name]):
             inputs[name] = replace(inputs[name], kind=InputKind.COUNTS)
         caches += [name] * (role.kind == Kind.PAST)
     shapes, seen, aliases = _dimensions({name: values[name] for name in inputs}, inputs, samples)
@@ -72,6 +72,13 @@ def domain_of(
     domain = Domain(inputs, generous, frozenset(empty))
     limits = table_limits(model, domain, usual) | _given_sizes(max_dims, seen, aliases)
     return replace(domain, max_dims=generous | limits)
+
+
+def _is_a_size(value: ir.Value, role: Role, limits: InputRange) -> bool:
+    """A search that raised it could ask for more memory than the machine has."""
+    if role.kind == Kind.SETTING:
+        return sets_the_work(value) or any(map(sets_a_length, value.consumers()))
+    return limits.kind == InputKind.INTEGERS and sets_the_work(value)
 
 
 def _holds_numbers(value: ir.Value) -> bool:

@@ -110,3 +110,37 @@ def test_a_setting_that_decides_a_length_is_left_out_of_the_search(tmp_path):
     domain, speeds = domain_of(prepared(graph, tmp_path, **CONSTANTS), [sample], {}, {}), []
     search(domain, sample, 0, 20, lambda feeds: (speeds.append(feeds["speed"].item()), 1.0))
     assert (domain.inputs["speed"].high, speeds) == (4, [1] * 20)
+
+
+SIZES = {
+    "a crop": ("int64[2]", [3, 5], "y = CenterCropPad(x, n)"),
+    "padding": ("int64[4]", [1, 1, 1, 1], "y = Pad(x, n)"),
+    "a computed shape": ("int64[2]", [2, 2], "s = Add(n, n) z = ConstantOfShape(s) y = Add(x, z)"),
+    "a resize's sizes": ("int64[2]", [8, 8], "y = Resize(x, , , n)"),
+    "a resize's scales": ("float[2]", [2.0, 2.0], "y = Resize(x, , n)"),
+    "durations": (
+        "int64[1,2]",
+        [[1, 3]],
+        "e = ReduceSum<keepdims=0>(n) r = Range(axis0, e, axis1) y = Gather(x, r)",
+    ),
+}
+
+
+def values_searched(folder, declared, values, body):
+    model = prepared(f"g (float[4,4] x, {declared} n) => (float[?,?] y) {{ {body} }}", folder, **CONSTANTS)
+    given = np.array(values, np.float32 if declared.startswith("float") else np.int64)
+    sample, seen = Scenario("first", {"x": np.ones((4, 4), np.float32), "n": given}), []
+    search(domain_of(model, [sample], {}, {}), sample, 0, 16, lambda feeds: (seen.append(feeds["n"]), 1.0))
+    return [each.tolist() for each in seen]
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_the_search_leaves_a_size_as_it_is(size, tmp_path):
+    searched = values_searched(tmp_path, *SIZES[size])
+    assert searched and all(values == SIZES[size][1] for values in searched)
+
+
+def test_the_search_raises_an_offset_past_the_range_of_fp16(tmp_path):
+    body = """rows = Shape<end=1>(x) count = Squeeze(rows) end = Add(n, count)
+        r = Range(n, end, axis1) f = Cast<to=1>(r) y = Mul(x, f)"""
+    assert max(values_searched(tmp_path, "int64", 0, body)) > 65504
