@@ -10,6 +10,7 @@ from halfcheck.rewrites.structure.walk import (
     SHAPE_OPS,
     all_nodes,
     all_upstream,
+    bodies,
     feeders,
     feeding_arithmetic,
     float_inputs,
@@ -58,27 +59,30 @@ def makes_whole_numbers(node: ir.Node) -> bool:
     return node.op_type in _ROUNDING_OPS
 
 
-def _uses_of_values(values: Sequence[ir.Value]) -> set[tuple[ir.Node, int]]:
-    """Where these values go, and not just their shapes, up to the next MatMul or Conv."""
-
-    def carriers(outputs: Sequence[ir.Value]) -> list[ir.Node]:
-        users = (user for value in outputs for user in value.consumers())
-        return [user for user in users if user.op_type not in SHAPE_OPS | HEAVY_OPS]
-
-    later = (
-        value for step in reach(carriers(values), lambda n: carriers(n.outputs)) for value in step.outputs
-    )
-    return {(user, position) for value in (*values, *later) for user, position in value.uses()}
+def _uses_of_values(values: Sequence[ir.Value], graph: ir.Graph | None) -> set[tuple[ir.Node, int]]:
+    """Where these values of `graph` go, and not just their shapes, up to the next MatMul or Conv."""
+    owners = {body: node for node in (all_nodes(graph) if graph else ()) for body in bodies(node)}
+    pending, seen = list(values), set(values)
+    for value in pending:
+        users = [user for user in value.consumers() if user.op_type not in SHAPE_OPS | HEAVY_OPS]
+        if value.is_graph_output() and value.graph in owners:
+            users.append(owners[value.graph])
+        for user in users:
+            passed_on = {*user.outputs, *(port for body in bodies(user) for port in body.inputs)} - seen
+            pending += passed_on
+            seen |= passed_on
+    return {(user, position) for value in seen for user, position in value.uses()}
 
 
 def sets_a_length(node: ir.Node) -> bool:
     """Whether the node's value decides the shape of a later tensor."""
-    return any(at in _SIZE_INPUTS.get(user.op_type, ()) for user, at in _uses_of_values(node.outputs))
+    uses = _uses_of_values(node.outputs, node.graph)
+    return any(position in _SIZE_INPUTS.get(user.op_type, ()) for user, position in uses)
 
 
 def sets_the_work(value: ir.Value) -> bool:
     """Whether a larger value can make a tensor larger or a loop longer."""
-    uses = _uses_of_values([value])
+    uses = _uses_of_values([value], value.graph)
 
     def grows(user: ir.Node, position: int) -> bool:
         if user.op_type == "Range":

@@ -116,6 +116,14 @@ SIZES = {
     "a crop": ("int64[2]", [3, 5], "y = CenterCropPad(x, n)"),
     "padding": ("int64[4]", [1, 1, 1, 1], "y = Pad(x, n)"),
     "a computed shape": ("int64[2]", [2, 2], "s = Add(n, n) z = ConstantOfShape(s) y = Add(x, z)"),
+    "a shape from a branch": (
+        "int64[2]",
+        [4, 4],
+        """c = Equal(axis0, axis1)
+        s = If(c) <then_branch = t () => (int64[2] a) { a = Abs(n) },
+            else_branch = e () => (int64[2] b) { b = Add(n, n) }>
+        y = ConstantOfShape(s)""",
+    ),
     "a resize's sizes": ("int64[2]", [8, 8], "y = Resize(x, , , n)"),
     "a resize's scales": ("float[2]", [2.0, 2.0], "y = Resize(x, , n)"),
     "durations": (
