@@ -17,7 +17,7 @@ from halfcheck.gpu.providers.cpu import run_file
 from halfcheck.gpu.runtime import cpu_session
 from halfcheck.gpu.simulation.program import Program
 from halfcheck.rewrites.bounds import Domain, InputKind, InputRange
-from halfcheck.service.audit import AuditOptions, audit, thresholds
+from halfcheck.service.audit import AuditOptions, UnusableInputError, audit, thresholds
 from halfcheck.service.audit.compare.comparison import Expectation
 from halfcheck.service.audit.compare.metrics import Judge
 from halfcheck.service.audit.diagnose.fed_back import describe_over_steps
@@ -29,6 +29,7 @@ from halfcheck.service.audit.models.load import load_model
 from halfcheck.service.audit.models.original import original_of
 from halfcheck.service.audit.report.texts import with_texts
 from tests import stepping_graphs as graphs
+from tests.faults import normal
 from tests.support import parse
 
 FEEDBACK = {"next": "state"}
@@ -426,3 +427,20 @@ def test_a_run_past_the_last_position_names_the_step(load, refusal):
     assert "At step 6: Node" in refusal(lambda: stepped(model, first, steps=8))
     unasked = stepped(model, first)
     assert unasked.scenarios[0].feeds.stepping.count == 5 and "only 5 steps" in unasked.notes[-1]
+
+
+def test_a_cache_that_outgrows_its_fixed_input_is_audited_for_one_step(run_audit):
+    graph = """g (float[1, 1, 8] x, float[1, 3, 8] past_key)
+        => (float[1, 1, 8] y, float[1, 4, 8] present_key) {
+        present_key = Concat<axis = 1>(past_key, x)
+        y = ReduceMax(present_key, axis)
+    }"""
+    model = parse(graph, axis=np.array([1]))
+    feeds = {"x": normal(1, 1, 8), "past_key": normal(1, 3, 8, seed=1)}
+    misfit = "'present_key' is [1, 4, 8], and 'past_key' takes only [1, 3, 8]"
+    report = run_audit(model, feeds)
+    assert report.verdict == "safe" and report.fixed.verified
+    assert any("ran only 1 step" in note and misfit in note for note in report.notes)
+    with pytest.raises(UnusableInputError) as refusal:
+        run_audit(model, feeds, steps=4)
+    assert misfit in str(refusal.value)

@@ -19,6 +19,7 @@ from halfcheck.service.audit.errors import UnusableInputError
 from halfcheck.service.audit.inputs.feedback import feedback_of, stepping_for
 from halfcheck.service.audit.inputs.gather import Samples
 from halfcheck.service.audit.inputs.scenario import Scenario
+from halfcheck.service.audit.models.describe import declared_shape, shape_text
 from halfcheck.service.audit.models.files import listing
 from halfcheck.service.audit.models.original import Original
 from halfcheck.service.audit.models.reference import feeds_for
@@ -41,6 +42,7 @@ def with_steps(samples: Samples, original: Original, settings: AuditSettings) ->
     for sample in samples.scenarios:
         feeds = _stepped(sample, model, feedback, settings.steps)
         try:
+            _require_state_fits(original.reference, feeds)
             feeds = _with_tokens(feeds, original, ends)
         except LaterStepError as failure:
             if settings.steps or settings.feedback:
@@ -67,6 +69,19 @@ def _stepped(sample: Scenario, model: ir.Model, feedback: dict[str, str], steps:
     if stepping.decoding and stepping.decoding.input in given.series:
         stepping = replace(stepping, decoding=None)
     return SteppedFeeds(sample.feeds, stepping)
+
+
+def _require_state_fits(reference: Program, feeds: SteppedFeeds) -> None:
+    """The simulator takes an input of any size, where ONNX Runtime holds it to its declared ones."""
+    feedback, inputs = feeds.stepping.feedback, {value.name: value for value in reference.model.graph.inputs}
+    outputs = reference.run(dict(feeds)) if feedback else {}
+    for output, name in feedback.items():
+        state, takes = outputs[output], declared_shape(inputs[name])
+        if not isinstance(state, np.ndarray) or not state.size or takes is None:
+            continue
+        if any(isinstance(size, int) and size != got for size, got in zip(takes, state.shape, strict=False)):
+            shapes = f"is {shape_text(list(state.shape))}, and '{name}' takes only {shape_text(takes)}"
+            raise LaterStepError(1, RunError(f"The output '{output}' {shapes}."))
 
 
 def greedy_tokens(program: Program, feeds: SteppedFeeds) -> tuple[Array, Outputs]:
