@@ -80,7 +80,7 @@ def weights() -> None:
     blocks, width = 120, 4096
     cost, size = audit_stack(blocks * _NODES_PER_BLOCK, width, 4), blocks * width**2 * 4 / 2**20
     share = cost.private_megabytes / size
-    print(f"{size:,.0f} MB of weights: {cost.seconds:.0f} s, {share:.1f}x their size in private memory")
+    print(f"{size:,.0f} MB of weights: {cost.seconds:.0f} s, {share:.2f}x their size in private memory")
 
 
 PARTS = {

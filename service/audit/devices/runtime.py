@@ -14,6 +14,7 @@ from halfcheck.gpu.providers.cpu import run_file
 from halfcheck.gpu.runtime import RunError
 from halfcheck.rewrites.structure import walk
 from halfcheck.service.audit.compare.comparison import Comparison, Expectation
+from halfcheck.service.audit.devices.heap import trimming_heap
 from halfcheck.service.audit.diagnose.coverage import at_output
 from halfcheck.service.audit.models.conversion import Converted, typed_for
 from halfcheck.service.audit.models.load import LoadedModel
@@ -45,7 +46,8 @@ def run_in_runtime(path: Path, converted: Converted, expectation: Expectation) -
     """`path` holds `converted`."""
     model = converted.model
     try:
-        outputs = run_file(path, typed_for(model, expectation.scenario.feeds))
+        with trimming_heap():
+            outputs = run_file(path, typed_for(model, expectation.scenario.feeds))
     except RunError as failure:
         lacks_kernel = converted.program.schedule.refused_nodes() or converted.program.half.name == "bf16"
         if lacks_kernel and _NO_KERNEL.search(str(failure)):
