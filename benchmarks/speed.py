@@ -49,7 +49,7 @@ def _autocast_cells(environment: Path, folder: Path, audit: Cost) -> list[str]:
     output = folder / "autocast.onnx"
     output.unlink(missing_ok=True)
     command = autocast_command(environment, folder / "model.onnx", folder / "plan.npz", output)
-    # It holds every tensor at once, and must fail before the machine does.
+    # If it needs too much memory, it must fail before the machine does.
     memory_limit = ["prlimit", f"--data={psutil.virtual_memory().total * 2 // 3}"]
     cost = measure(["timeout", str(_AUTOCAST_LIMIT_S), *memory_limit, *command], allowed=range(-64, 256))
     ratio = f"{cost.seconds / audit.seconds:.1f}x"

@@ -61,12 +61,11 @@ def makes_whole_numbers(node: ir.Node) -> bool:
 
 def _uses_of_values(values: Sequence[ir.Value], graph: ir.Graph | None) -> set[tuple[ir.Node, int]]:
     """Where these values of `graph` go, and not just their shapes, up to the next MatMul or Conv."""
-    owners = {body: node for node in (all_nodes(graph) if graph else ()) for body in bodies(node)}
     pending, seen = list(values), set(values)
     for value in pending:
         users = [user for user in value.consumers() if user.op_type not in SHAPE_OPS | HEAVY_OPS]
-        if value.is_graph_output() and value.graph in owners:
-            users.append(owners[value.graph])
+        if graph and value.is_graph_output() and value.graph is not graph:
+            users += [owner for owner in all_nodes(graph) if value.graph in bodies(owner)]
         for user in users:
             passed_on = {*user.outputs, *(port for body in bodies(user) for port in body.inputs)} - seen
             pending += passed_on

@@ -1,7 +1,7 @@
 """Which outputs come back as inputs, and what a decoder's other inputs are in its later steps."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,11 +45,15 @@ def is_named_cache(output: str, name: str) -> bool:
     return named and _CACHE_PREFIX.sub("", output) == _CACHE_PREFIX.sub("", name)
 
 
+def sizes_clash(gives: Sequence[int | str | None], takes: Sequence[int | str | None]) -> bool:
+    """Some axis is fixed in both shapes, at different sizes."""
+    pairs = zip(gives, takes, strict=False)
+    return any(isinstance(ours, int) and isinstance(theirs, int) and ours != theirs for ours, theirs in pairs)
+
+
 def _require_same_type(output: ir.Value, target: ir.Value) -> None:
     gives, takes = declared_shape(output), declared_shape(target)
-    fits = gives is None or takes is None or len(gives) == len(takes)
-    for ours, theirs in zip(gives or (), takes or (), strict=False):
-        fits &= ours == theirs or not (isinstance(ours, int) and isinstance(theirs, int))
+    fits = gives is None or takes is None or (len(gives) == len(takes) and not sizes_clash(gives, takes))
     if not fits or output.dtype not in (None, target.dtype):
         ports = (
             f"{port.name!r} ({str(port.dtype).lower()} {shape_text(declared_shape(port) or [])})"

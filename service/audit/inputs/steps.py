@@ -16,7 +16,7 @@ from halfcheck.rewrites.structure.state import carried_state
 from halfcheck.rewrites.structure.walk import all_graphs, all_nodes
 from halfcheck.service.audit import thresholds
 from halfcheck.service.audit.errors import UnusableInputError
-from halfcheck.service.audit.inputs.feedback import feedback_of, stepping_for
+from halfcheck.service.audit.inputs.feedback import feedback_of, sizes_clash, stepping_for
 from halfcheck.service.audit.inputs.gather import Samples
 from halfcheck.service.audit.inputs.scenario import Scenario
 from halfcheck.service.audit.models.describe import declared_shape, shape_text
@@ -76,10 +76,8 @@ def _require_state_fits(reference: Program, feeds: SteppedFeeds) -> None:
     feedback, inputs = feeds.stepping.feedback, {value.name: value for value in reference.model.graph.inputs}
     outputs = reference.run(dict(feeds)) if feedback else {}
     for output, name in feedback.items():
-        state, takes = outputs[output], declared_shape(inputs[name])
-        if not isinstance(state, np.ndarray) or not state.size or takes is None:
-            continue
-        if any(isinstance(size, int) and size != got for size, got in zip(takes, state.shape, strict=False)):
+        state, takes = outputs[output], declared_shape(inputs[name]) or []
+        if isinstance(state, np.ndarray) and state.size and sizes_clash(state.shape, takes):
             shapes = f"is {shape_text(list(state.shape))}, and '{name}' takes only {shape_text(takes)}"
             raise LaterStepError(1, RunError(f"The output '{output}' {shapes}."))
 
